@@ -52,7 +52,7 @@ def as_published(config: Path, method: str) -> dict[str, Any]:
     paste = [dict(type="BBoxCopyPaste")] if method in ("paste", "both") else []
     loss = dict(type="ClassWeightedFocalLoss" if method in ("cwfl", "both") else "FocalLoss")
     cfg.detector.bbox_head.loss_cls = loss
-    views = cfg.batch.labelled + cfg.batch.unlabelled
+    views = cfg.batch.labelled + cfg.batch.unlabelled * cfg.model.unlabelled_views
     return {
         "model": dict(_delete_=True, type="UnbiasedTeacherV2", detector=cfg.detector.to_dict()),
         "custom_hooks": [*cfg.custom_hooks, dict(type="Listen2StudentHook")],
@@ -155,9 +155,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data/bdd100k"), help="holds images/100k and labels")
     parser.add_argument("--out", type=Path, default=Path("work_dirs/compare_detection"), help="holds each run's folder")
-    parser.add_argument("--fractions", type=float, nargs=2, default=[0.03, 0.1], metavar="F")
+    parser.add_argument("--fractions", type=float, nargs=2, default=[0.005, 0.03], metavar="F")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--only", nargs="+", default=["*"], metavar="RUN", help="names or patterns: 'utv2_3_*'")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="RUN", help="names or patterns: 'utv2_0.5_*'")
     parser.add_argument("--iters", type=int, help="default: those of `mmood init detect`")
     parser.add_argument("--backbone")
     parser.add_argument("--cfg-options", nargs="+", action=DictAction, default={}, help="for every run")

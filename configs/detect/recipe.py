@@ -4,7 +4,7 @@
 # Labels: a COCO or BDD100K file, or a YOLO or Pascal VOC folder.
 labelled = "data/bdd100k/labels/bdd100k_labels_images_train.json"
 images = "data/bdd100k/images/100k/train"
-fraction = 0.03  # The share of those frames whose labels are used.
+fraction = 0.005  # The share of those frames whose labels are used.
 unlabelled = ["data/bdd100k/images/100k/train"]  # Labelled and validation frames are left out. [] trains supervised.
 val = "data/bdd100k/labels/bdd100k_labels_images_val.json"
 val_images = "data/bdd100k/images/100k/val"
@@ -12,10 +12,11 @@ classes = ["person", "rider", "car", "truck", "bus", "motor", "bike", "traffic l
 category_ids = [1, 2, 3, 4, 5, 7, 8, 9, 10]  # Of `classes`, in the files that `mmood predict` writes.
 unknown = []  # Classes that training never sees.
 
-size = (640, 360)  # Frames are fitted into this, whichever way up they are.
-iters = 4000
-burn_in = 1000  # Steps on labels alone, before the teacher teaches.
-batch = dict(burn_in=8, labelled=3, unlabelled=5)  # Frames a step, on each GPU.
+size = (512, 288)  # Frames are fitted into this, whichever way up they are.
+crop = 0.6  # The student sees this share of a frame's width and height.
+iters = 2000
+burn_in = 600  # Steps on labels alone, before the teacher teaches.
+batch = dict(burn_in=8, labelled=2, unlabelled=3)  # Frames a step, on each GPU.
 lr = 0.001
 workers = 1
 load_from = None
@@ -39,7 +40,7 @@ detector = dict(
         pad_size_divisor=32,
     ),
     backbone=backbone,
-    neck=dict(type="FPN", in_channels=channels, out_channels=width, num_outs=4),
+    neck=dict(type="FPN", in_channels=channels, out_channels=width, num_outs=4, norm_cfg=dict(type="BN")),
     bbox_head=dict(
         type="UncertaintyFCOSHead",
         num_classes=len(classes),
@@ -60,12 +61,15 @@ detector = dict(
 model = dict(
     type="UnbiasedTeacherV2",
     detector=detector,
-    threshold=dict(type="AdaptiveThresholds", keep=0.6, doubt=1.2),
+    decoding=dict(quality=True, nms_iou=0.4, vote_iou=0.6),
+    threshold=dict(type="AdaptiveThresholds", keep=0.4, doubt=1.5),
     unsup_weight=1.0,
-    unsup_box_weight=0.5,
+    unsup_box_weight=1.0,
     regress_pseudo_boxes=True,
     labelled_views=["strong"],
-    strong=dict(zoom=(0.7, 1.5), crop=0.9, hue=0.05, grey=0.1, blur=0.3, blur_sigma=(0.1, 1.2), erase=[]),
+    unlabelled_views=2,
+    strong=dict(zoom=(0.7, 1.5), crop=crop, focus=0.7, hue=0.05, grey=0.1, blur=0.3, blur_sigma=(0.1, 1.2), erase=[]),
+    harder=dict(zoom=(0.55, 1.7), strength=0.6, grey=0.2, mix=0.5),
 )
 
 labelled_pipeline = [
@@ -130,7 +134,7 @@ optim_wrapper = dict(
     ),
     clip_grad=dict(max_norm=5),
 )
-param_scheduler = [dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=min(100, iters // 10 + 2))]
+param_scheduler = [dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=min(40, iters // 10 + 2))]
 
 custom_imports = dict(imports=["mmood.plugins"])
 default_scope = "mmdet"
@@ -138,7 +142,7 @@ runner_type = "OODRunner"
 custom_hooks = [dict(type="ClassCountsHook"), dict(type="EMATeacherHook"), dict(type="PseudoLabelHook")]
 default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50, log_metric_by_epoch=False),
-    checkpoint=dict(type="CheckpointHook", by_epoch=False, interval=250, max_keep_ckpts=2, save_best="coco/bbox_mAP"),
+    checkpoint=dict(type="CheckpointHook", by_epoch=False, interval=200, max_keep_ckpts=2, save_best="coco/bbox_mAP"),
 )
 log_processor = dict(by_epoch=False, window_size=50)
 randomness = dict(seed=0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.runner import Runner
 
@@ -15,10 +15,21 @@ from .table import render
 from .train import train
 
 RECIPE = "detect/recipe.py"
-BATCH = dict(burn_in=8, labelled=3, unlabelled=5)
-CPU, GPU = dict(iters=4000, batch=BATCH, workers=1), dict(iters=16000, batch=BATCH, workers=4)
-BURN_IN_SHARE = 0.25
-MAX_PASSES, MIN_ITERS = 200, 1000  # With labels alone, a few frames are soon learnt by heart.
+BATCH = dict(burn_in=8, labelled=2, unlabelled=3)
+PASSES, MIN_BURN_IN = (
+    320,
+    600,
+)  # A teacher that starts while the labels still have much to teach only slows the student.
+
+
+class Budget(NamedTuple):
+    max_burn_in: int
+    taught: int
+    pixels: int
+    workers: int
+
+
+CPU, GPU = Budget(4000, 1400, 512 * 288, 1), Budget(16000, 12000, 640 * 360, 4)
 
 
 def init(
@@ -42,22 +53,21 @@ def init(
 
     Args:
         fraction: Use the labels of this share of the frames, and the other images in `images` as unlabelled.
-        supervised: Write the baseline, which differs only in having no unlabelled frames, and in its length.
+        supervised: Write the baseline, which differs only in having no unlabelled frames.
         start_from: The config of a detector to keep and, optionally, its trained checkpoint.
     """
     check_request(out, overwrite, backbone, start_from)
     folders = [] if supervised else [folder for folder in (images if fraction < 1 else None, unlabelled) if folder]
     data = Survey(labelled, images, val, val_images, folders, fraction, unknown)
     values = own_detector(data, *start_from) if start_from else network(backbone)
-    values |= data.values() | (GPU if gpus else CPU)
-    values["size"] = size or values.get("size") or data.frame_size()
-    if not folders:
-        enough = MAX_PASSES * data.labelled // (values["batch"]["burn_in"] * max(gpus, 1))
-        values["iters"] = min(values["iters"], max(enough, MIN_ITERS))
-    values["iters"] = iters or values["iters"]
-    values["burn_in"] = 0 if values.get("load_from") else int(BURN_IN_SHARE * values["iters"])
+    budget, ranks = GPU if gpus else CPU, max(gpus, 1)
+    values |= data.values() | dict(batch=BATCH, workers=budget.workers)
+    values["size"] = size or values.get("size") or data.frame_size(budget.pixels)
+    burn_in = min(max(PASSES * data.labelled // (BATCH["burn_in"] * ranks), MIN_BURN_IN), budget.max_burn_in)
+    values["iters"] = iters or burn_in + budget.taught
+    values["burn_in"] = 0 if values.get("load_from") else values["iters"] * burn_in // (burn_in + budget.taught)
     write_config(RECIPE, values, out, overwrite)
-    return _summary(data, values, max(gpus, 1))
+    return _summary(data, values, ranks)
 
 
 def _summary(data: Survey, values: dict[str, Any], ranks: int) -> str:

@@ -9,6 +9,7 @@ from mmengine.registry import DefaultScope
 
 from mmood.detection.objectives import objective_for
 from mmood.detection.plain import build_detector, detector_config, teacher_weights
+from mmood.detection.pseudo_labels import Decoding
 from mmood.errors import InputError
 from mmood.runtime.checkpoints import read_checkpoint
 
@@ -43,7 +44,7 @@ def own_detector(data: Survey, config: str, checkpoint: str | None = None) -> di
     if "backbone" not in detector or cfg.get("default_scope", "mmdet") != "mmdet":
         raise InputError(f"{config} has no mmdet detector as its `model`. Give the config that you train it with.")
     with DefaultScope.overwrite_default_scope("mmdet"):
-        objective_for(MODELS.build(ConfigDict(detector)), candidates=1, regress=False)
+        objective_for(MODELS.build(ConfigDict(detector)), candidates=1, regress=False, decoding=Decoding())
     preprocessor = detector["data_preprocessor"] = detector.get("data_preprocessor") or dict(type="DetDataPreprocessor")
     preprocessor["pad_size_divisor"] = max(preprocessor.get("pad_size_divisor", 1), 32)  # Some pad in the pipeline.
     dataset = (cfg.get("test_dataloader") or {}).get("dataset", {})

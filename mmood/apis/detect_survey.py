@@ -15,7 +15,7 @@ from mmood.detection.labels.frames import clean_name
 from mmood.detection.loading import stated_size
 from mmood.errors import InputError
 
-PIXELS = 640 * 360
+CROPS = (0.6, 0.9)  # The least and the most of a frame's sides that the student sees.
 
 
 class Survey:
@@ -55,15 +55,18 @@ class Survey:
         if absent := [name for name, count in self.counts.items() if not count]:
             self.notes.append(f"The labelled frames have no box of {absent}, so these cannot be learnt.")
 
-        sizes, sides = [], []
+        sizes, sides, shares = [], [], []
         for dataset in (both.labelled, validation):
             for index in tqdm(range(len(dataset)), "Checking images", delay=2, leave=False):
-                size = sorted(stated_size(info := dataset.get_data_info(index)), reverse=True)
+                size = stated_size(info := dataset.get_data_info(index))
                 if dataset is both.labelled:
-                    sizes.append(size)
-                    boxes = [instance["bbox"] for instance in info["instances"]]
-                    sides.append(np.array([min(x2 - x1, y2 - y1) for x1, y1, x2, y2 in boxes]))
+                    boxes = np.reshape([instance["bbox"] for instance in info["instances"]], (-1, 4))
+                    sizes.append(sorted(size, reverse=True))
+                    sides.append((boxes[:, 2:] - boxes[:, :2]).min(axis=1))
+                    shares.append(((boxes[:, 2:] - boxes[:, :2]) / size).max(axis=1))
         self.sizes, self.sides = np.array(sizes), sides
+        # A small crop is a cheap step, but it must have room for nearly every object, enlarged.
+        self.crop = round(float(np.clip(1.5 * np.quantile(np.concatenate(shares), 0.95), *CROPS)), 2)
 
     def _choose_classes(self) -> None:
         """Those with a box in either set, which leaves out a parent category."""
@@ -91,12 +94,12 @@ class Survey:
         classes = dict(
             classes=self.classes, category_ids=[self.ids[name] for name in self.classes], unknown=self.unknown
         )
-        return self.paths | classes | dict(fraction=self.fraction, unlabelled=self.folders)
+        return self.paths | classes | dict(fraction=self.fraction, unlabelled=self.folders, crop=self.crop)
 
-    def frame_size(self) -> tuple[int, int]:
-        """The shape of a typical frame, with no more pixels than it has or than `PIXELS`."""
+    def frame_size(self, pixels: int) -> tuple[int, int]:
+        """The shape of a typical frame, with no more pixels than it has or than `pixels`."""
         long, short = np.median(self.sizes, axis=0)
-        shrink = min(1, (PIXELS / (long * short)) ** 0.5)
+        shrink = min(1, (pixels / (long * short)) ** 0.5)
         return round(long * shrink), round(short * shrink)
 
     def share_under(self, pixels: int, size: tuple[int, int]) -> float:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .batches import FILL
-from .boxes import IGNORED, Boxes, areas
+from .boxes import IGNORED, PADDING, Boxes, areas, join, take
 
 Range = tuple[float, float]
 LUMA = np.array([0.114, 0.587, 0.299])  # Images are BGR.
@@ -25,6 +25,17 @@ def _upload(values: np.ndarray, like: Tensor, dtype: torch.dtype = torch.float32
 
 def _log_uniform(rng: np.random.Generator, bounds: Range, count: int) -> np.ndarray:
     return np.exp(rng.uniform(math.log(bounds[0]), math.log(bounds[1]), count))
+
+
+def _draw_centres(rng: np.random.Generator, boxes: Boxes) -> tuple[Tensor, Tensor]:
+    """For each frame, the centre (B, 1, 2) of a box of a class drawn evenly among its own, and whether it has any."""
+    labels = boxes.labels
+    alike = (labels[:, :, None] == labels[:, None]).sum(dim=2)
+    # Of exponential waits, the first to end does so with a probability in proportion to its rate.
+    waits = (_upload(rng.exponential(size=labels.shape), labels) * alike).masked_fill(labels < 0, torch.inf)
+    wait, slot = waits.min(dim=1, keepdim=True)
+    corners = take(boxes.corners, slot)
+    return (corners[..., :2] + corners[..., 2:]) / 2, wait.isfinite()[..., None]
 
 
 def colour_matrix(saturation: float, hue: float) -> np.ndarray:
@@ -51,6 +62,10 @@ class StrongAugmentation:
         zoom: Rescale by a factor in this range, mirror half the time and shift, so that the student sees another
             geometry than the teacher. A box that is mostly cut off becomes an ignored region.
         crop: With `zoom`, the sides of the result as a share of the frame's.
+        focus: With `zoom`, the probability that the view is shifted onto a box. Each class in the frame is drawn
+            equally often, which resamples the rare ones.
+        mix: The probability that a view is averaged with the one before it, and has the boxes of both (MixPL; Chen
+            et al., 2023).
     """
 
     jitter: float = 0.8
@@ -62,6 +77,8 @@ class StrongAugmentation:
     erase: Sequence[tuple[float, Range, Range]] = PAPER_ERASING
     zoom: Range | None = None
     crop: float = 1.0
+    focus: float = 0.0
+    mix: float = 0.0
 
     def canvas(self, images: Tensor, sizes: Sequence[Sequence[int]]) -> tuple[int, ...]:
         """The height and width of the strong views of this batch."""
@@ -81,7 +98,7 @@ class StrongAugmentation:
                 sizes = [canvas] * len(views)
             views = self._blur(rng, self._recolour(rng, views))
         self._erase(rng, views, sizes)
-        return views, moved
+        return self._mix(rng, views, moved) if self.mix else (views, moved)
 
     def _zoom(
         self, rng: np.random.Generator, views: Tensor, sizes: np.ndarray, boxes: Sequence[Boxes], canvas: Sequence[int]
@@ -89,14 +106,24 @@ class StrongAugmentation:
         assert self.zoom is not None
         count, (height, width) = len(views), canvas
         scale = np.repeat(_log_uniform(rng, self.zoom, count)[:, None], 2, axis=1)
-        shift = rng.random((count, 2)) * ((width, height) - scale * sizes)
-        mirrored = rng.random(count) < 0.5
-        shift[mirrored, 0] += (scale * sizes)[mirrored, 0]
-        scale[mirrored, 0] *= -1
-        # A point p moves to scale * p + shift. Sampling needs the inverse, with the padded frame spanning -1..1.
+        signs = np.stack([rng.choice([-1, 1], count), np.ones(count)], axis=1)
         span = scale * (views.shape[3], views.shape[2]) / 2
-        maps = np.stack([scale, shift, 1 / span, -shift / span - 1, np.broadcast_to((width, height), (count, 2))])
-        scales, shifts, slopes, offsets, limits = _upload(maps, views)[:, :, None]
+        maps = np.stack(
+            [scale, signs, scale * sizes, span, rng.random((count, 2)), np.tile((width, height), (count, 1))]
+        )
+        scales, mirrors, extents, spans, places, limits = _upload(maps, views)[:, :, None]
+        slack = limits - extents
+        shifts = places * slack
+        if self.focus:
+            targets, found = _draw_centres(rng, boxes[0])
+            onto = (places * limits - scales * targets).clamp(slack.clamp(max=0), slack.clamp(min=0))
+            shifts = torch.where(
+                found & _upload(rng.random((count, 1, 1)) < self.focus, views, torch.bool), onto, shifts
+            )
+        scales, shifts = mirrors * scales, torch.where(mirrors < 0, limits - shifts, shifts)
+        # A point p moves to scale * p + shift. Sampling needs the inverse, with the padded frame spanning -1..1.
+        slopes = mirrors / spans
+        offsets = -shifts * slopes - 1
         columns, rows = (torch.arange(side, device=views.device) + 0.5 for side in (width, height))
         centres = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=2)
         grid = torch.addcmul(offsets[:, None], centres, slopes[:, None])
@@ -111,6 +138,15 @@ class StrongAugmentation:
             return old._replace(corners=corners, labels=old.labels.masked_fill(cut, IGNORED))
 
         return views, [move(old) for old in boxes]
+
+    def _mix(self, rng: np.random.Generator, views: Tensor, boxes: Sequence[Boxes]) -> tuple[Tensor, list[Boxes]]:
+        mixed = _upload(rng.random((len(views), 1)) < self.mix, views, torch.bool)
+
+        def with_previous(own: Boxes) -> Boxes:
+            other = Boxes(*(None if part is None else part.roll(1, 0) for part in own))  # type: ignore[arg-type]
+            return join([own, other._replace(labels=other.labels.masked_fill(~mixed, PADDING))], dim=1)
+
+        return views.lerp_(views.roll(1, 0), 0.5 * mixed[..., None, None]), [with_previous(own) for own in boxes]
 
     def _recolour(self, rng: np.random.Generator, views: Tensor) -> Tensor:
         count = len(views)

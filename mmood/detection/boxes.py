@@ -52,6 +52,11 @@ def split_instances(boxes: Boxes) -> list[InstanceData]:
     ]
 
 
+def join(batches: Sequence[Boxes], dim: int = 0) -> Boxes:
+    """One batch from several with the same fields: their images (dim 0), or their slots (dim 1)."""
+    return Boxes(*(None if parts[0] is None else torch.cat(parts, dim) for parts in zip(*batches)))  # type: ignore[arg-type]
+
+
 def areas(corners: Any) -> Any:
     return (corners[..., 2] - corners[..., 0]) * (corners[..., 3] - corners[..., 1])
 

@@ -16,7 +16,7 @@ from .boxes import PADDING, Boxes, pad_instances, split_instances
 from .dense import Dense, dense_losses, dense_outputs, dense_targets
 from .head import UncertaintyFCOSHead
 from .listening import Listening, side_loss, without_surpassed
-from .pseudo_labels import decode
+from .pseudo_labels import Decoding, decode
 
 Terms = dict[str, Tensor]
 
@@ -27,18 +27,20 @@ class FCOSObjective:
 
     candidates: int
     regress: bool
+    decoding: Decoding
     listening: Listening | None = None
 
     def pseudo_boxes(self, teacher: SingleStageDetector, inputs: Tensor, floor: float) -> list[Boxes]:
-        """Boxes ranked by class score; for the uncertainty rule, also those ranked by sqrt(score * (1 - sigma))."""
+        """The best boxes; for the uncertainty rule, also the best by sqrt(class score * (1 - sigma))."""
         dense = dense_outputs(teacher.bbox_head, teacher.extract_feat(inputs))
-        scores = dense.logits.sigmoid()
+        scores = self.decoding.scores(dense)
         if not (self.listening and self.listening.rule == "uncertainty" and dense.sigmas is not None):
-            return [decode(dense, scores, floor, self.candidates)]
-        certain = (scores * (1 - dense.sigmas.mean(dim=2, keepdim=True))).sqrt()
+            return [decode(dense, scores, floor, self.candidates, self.decoding)]
+        certain = (dense.logits.sigmoid() * (1 - dense.sigmas.mean(dim=2, keepdim=True))).sqrt()
         certain = certain.masked_fill(certain <= self.listening.threshold, 0)
         twice = Dense(dense.grid, *(torch.cat([part, part]) for part in dense[1:]))  # type: ignore[list-item]
-        both = decode(twice, torch.cat([scores.masked_fill(scores <= floor, 0), certain]), 0, self.candidates)
+        ranked = torch.cat([scores.masked_fill(scores <= floor, 0), certain])
+        both = decode(twice, ranked, 0, self.candidates, self.decoding)
         return [Boxes(*parts) for parts in zip(*(part.chunk(2) for part in both))]  # type: ignore[union-attr]
 
     def terms(
@@ -100,11 +102,17 @@ def _sample(inputs: Tensor, **fields: Any) -> DetDataSample:
     return DetDataSample(metainfo=dict(img_shape=shape, pad_shape=shape, batch_input_shape=shape), **fields)
 
 
-def objective_for(detector: nn.Module, candidates: int, regress: bool) -> FCOSObjective | PlainObjective:
+def objective_for(
+    detector: nn.Module, candidates: int, regress: bool, decoding: Decoding
+) -> FCOSObjective | PlainObjective:
     head = getattr(detector, "bbox_head", None)
     if not (isinstance(detector, SingleStageDetector) and isinstance(head, AnchorHead | AnchorFreeHead | YOLOXHead)):
         raise InputError(
             f"{type(detector).__name__} cannot learn from pseudo boxes here: UnbiasedTeacherV2 needs a single-stage "
             "detector with a dense head, such as FCOS, RetinaNet, ATSS or RTMDet."
         )
-    return FCOSObjective(candidates, regress) if type(head) in (FCOSHead, UncertaintyFCOSHead) else PlainObjective()
+    return (
+        FCOSObjective(candidates, regress, decoding)
+        if type(head) in (FCOSHead, UncertaintyFCOSHead)
+        else PlainObjective()
+    )

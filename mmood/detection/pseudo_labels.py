@@ -1,9 +1,11 @@
 """From the teacher's outputs to pseudo boxes: decoding, suppression and thresholds."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from mmdet.registry import MODELS
+from mmdet.structures.bbox import bbox_overlaps
 from mmengine.dist import all_reduce
 from torch import Tensor, nn
 from torchvision.ops import nms
@@ -14,17 +16,36 @@ from .boxes import IGNORED, PADDING, Boxes, take
 from .dense import Dense, around_origin
 
 MIN_PROBABILITY = 0.05
-NMS_IOU = 0.6
 MAX_BOXES = 100
 
 
-def decode(dense: Dense, scores: Tensor, floor: float, candidates: int) -> Boxes:
+@dataclass
+class Decoding:
+    """How an FCOS teacher's outputs become boxes. The defaults are Unbiased Teacher v2's.
+
+    Args:
+        quality: Rank by the geometric mean of the class score and the centerness output, not by the class score alone.
+        nms_iou: Of two boxes of a class that overlap by more, the worse is dropped.
+        vote_iou: Each box becomes the weighted mean of its class's candidates that overlap it by more than this
+            (Gidaris and Komodakis, ICCV 2015).
+    """
+
+    quality: bool = False
+    nms_iou: float = 0.6
+    vote_iou: float | None = None
+
+    def scores(self, dense: Dense) -> Tensor:
+        scores = dense.logits.sigmoid()
+        return (scores * dense.centerness.sigmoid()[..., None]).sqrt() if self.quality else scores
+
+
+def decode(dense: Dense, scores: Tensor, floor: float, candidates: int, how: Decoding | None = None) -> Boxes:
     """The best boxes of each image by `scores` (B, L, K), above `floor` and after class-wise NMS, best first.
 
     The only wait is one NMS for the whole batch. Boxes are not clipped. The paper takes its candidates level by
     level; here they are the best of the image.
     """
-    batch, _, classes = scores.shape
+    (batch, _, classes), how = scores.shape, how or Decoding()
     scores = scores.masked_fill(dense.logits.sigmoid() <= MIN_PROBABILITY, 0).nan_to_num_(0).flatten(1)
     scores, pairs = scores.topk(min(candidates, scores.shape[1]), dim=1)
     places, labels = pairs // classes, pairs % classes
@@ -38,12 +59,19 @@ def decode(dense: Dense, scores: Tensor, floor: float, candidates: int) -> Boxes
     apart = corners.double().clamp(-4e4, 4e4) + 1e5 * torch.stack([labels, images] * 2, dim=2)
     apart[..., :2].masked_fill_(~valid[..., None], -2e5)
     apart[..., 2:].masked_fill_(~valid[..., None], -1e5)
-    survivors = nms(apart.flatten(0, 1), scores.flatten().double(), NMS_IOU)
+    survivors = nms(apart.flatten(0, 1), scores.flatten().double(), how.nms_iou)
     kept = torch.zeros_like(valid).flatten().index_fill_(0, survivors, True).view_as(valid) & valid
 
-    scores, best = (scores * kept).topk(min(MAX_BOXES, scores.shape[1]), dim=1)
+    best_scores, best = (scores * kept).topk(min(MAX_BOXES, scores.shape[1]), dim=1)
+    best_corners, best_labels = take(corners, best), take(labels, best).masked_fill_(best_scores == 0, PADDING)
+    if how.vote_iou is not None:
+        with torch.autocast("cuda" if scores.is_cuda else "cpu", enabled=False):
+            near = (bbox_overlaps(best_corners, corners) > how.vote_iou) & (best_labels[..., None] == labels[:, None])
+            votes = near * (valid * scores**4)[:, None]
+            total = votes.sum(dim=2, keepdim=True)
+            best_corners = torch.where(total > 0, votes @ corners / total, best_corners)
     sigmas = None if dense.sigmas is None else take(dense.sigmas, take(places, best))
-    return Boxes(take(corners, best), take(labels, best).masked_fill_(scores == 0, PADDING), scores, sigmas)
+    return Boxes(best_corners, best_labels, best_scores, sigmas)
 
 
 class FixedThreshold(nn.Module):

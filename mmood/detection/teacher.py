@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from mmood.errors import InputError
 
 from .augmentation import StrongAugmentation
 from .batches import ViewPreprocessor
-from .boxes import Boxes, one_hot
+from .boxes import Boxes, join, one_hot
 from .objectives import Terms, objective_for
-from .pseudo_labels import FixedThreshold
+from .pseudo_labels import Decoding, FixedThreshold
 
 BOX_TERMS = ("loss_bbox", "loss_uncertainty", "loss_sides")
 
@@ -40,6 +41,10 @@ class UnbiasedTeacherV2(SemiBaseDetector):
         labelled_views: Which views of each labelled frame the student sees.
         candidates: How many pairs of a location and a class enter NMS, per frame.
         semi_test_cfg: `dict(predict_on="student")` evaluates the student.
+        decoding: Options of `Decoding`, for FCOS. Other detectors follow their own `test_cfg`.
+        unlabelled_views: How many strong views of each unlabelled frame the student sees. Where they are small crops,
+            several share the cost of the teacher's pass.
+        harder: Options of `StrongAugmentation` that differ for unlabelled frames.
     """
 
     pseudo_counts: Tensor
@@ -56,6 +61,9 @@ class UnbiasedTeacherV2(SemiBaseDetector):
         candidates: int = 1000,
         semi_test_cfg: dict[str, Any] | None = None,
         data_preprocessor: dict[str, Any] | None = None,
+        decoding: dict[str, Any] | None = None,
+        unlabelled_views: int = 1,
+        harder: dict[str, Any] | None = None,
     ) -> None:
         options = dict(data_preprocessor or detector.get("data_preprocessor") or {})
         if (kind := options.pop("type", "DetDataPreprocessor")) not in (
@@ -65,14 +73,15 @@ class UnbiasedTeacherV2(SemiBaseDetector):
             raise InputError(f"UnbiasedTeacherV2 needs the detector's own DetDataPreprocessor, not {kind}.")
         preprocessor = ViewPreprocessor(**options | dict(non_blocking=True))
         super().__init__(copy.deepcopy(detector), {}, semi_test_cfg or {}, preprocessor)
-        self.objective = objective_for(self.student, candidates, regress_pseudo_boxes)
+        self.objective = objective_for(self.student, candidates, regress_pseudo_boxes, Decoding(**(decoding or {})))
         self.strong = StrongAugmentation(**(strong or {}))
+        self.harder = replace(self.strong, **(harder or {}))
         if not labelled_views or not set(labelled_views) <= ({"strong"} if self.strong.zoom else {"weak", "strong"}):
             raise InputError(
                 f"labelled_views={labelled_views} must hold 'weak', 'strong' or both; with zoom, only 'strong'."
             )
         self.labelled_views, self.unsup_weight, self.unsup_box_weight = labelled_views, unsup_weight, unsup_box_weight
-        self.num_classes = self.student.bbox_head.num_classes
+        self.num_classes, self.unlabelled_views = self.student.bbox_head.num_classes, unlabelled_views
         if isinstance(threshold, dict):
             self.select = MODELS.build(threshold, default_args=dict(num_classes=self.num_classes))
         else:
@@ -122,11 +131,12 @@ class UnbiasedTeacherV2(SemiBaseDetector):
             found = one_hot(pseudo[0].labels, self.num_classes).sum(dim=(0, 1)) / (len(inputs) - count)
             self.pseudo_counts += found
             logged = dict(pseudo_boxes=found.sum())
-            view, pseudo = self.strong(inputs[count:], sizes[count:], pseudo, canvas)
+            times = self.unlabelled_views
+            repeated = [join([one] * times) for one in pseudo]
+            view, pseudo = self.harder(inputs[count:].repeat(times, 1, 1, 1), sizes[count:] * times, repeated, canvas)
             views.append(view)
-        boxes = Boxes(torch.cat([one.corners for one in truth]), torch.cat([one.labels for one in truth]))
         batch = self.data_preprocessor.normalise(torch.cat(views))
-        return self._weighted(*self.objective.terms(self.student, batch, boxes, pseudo)) | logged
+        return self._weighted(*self.objective.terms(self.student, batch, join(truth), pseudo)) | logged
 
     def _weighted(self, supervised: Terms, unsupervised: Terms) -> Terms:
         if not unsupervised:

@@ -106,6 +106,28 @@ def test_init_reports_the_data_and_the_baseline_matches(root, config, tmp_path, 
     assert (baseline.model, baseline.train_dataloader.dataset) == (semi.model, semi.train_dataloader.dataset)
 
 
+@pytest.mark.parametrize("side, crop", [(0.1, 0.6), (0.5, 0.75), (0.95, 0.9)])
+def test_init_gives_large_objects_a_larger_crop(root, tmp_path, side, crop):
+    labels = json.loads((root / "train.json").read_text())
+    for annotation in labels["annotations"]:
+        annotation["bbox"] = [0, 0, 64 * side, 4]
+    (tmp_path / "train.json").write_text(json.dumps(labels))
+    init(tmp_path / "train.json", *sets(root)[1:], tmp_path / "c.py")
+    assert load_config(tmp_path / "c.py").model.strong.crop == crop
+
+
+def test_burn_in_grows_with_the_labels(root, tmp_path):
+    def schedule(**options):
+        init(*sets(root), tmp_path / "c.py", overwrite=True, **options)
+        cfg = load_config(tmp_path / "c.py")
+        return cfg.train_dataloader.batch_sampler.burn_in, cfg.train_cfg.max_iters
+
+    frames = len(json.loads((root / "train.json").read_text())["images"])
+    assert schedule() == (40 * frames, 40 * frames + 1400)
+    assert schedule(fraction=0.25) == schedule(fraction=0.25, supervised=True) == (600, 2000)
+    assert schedule(fraction=0.25, iters=100) == (30, 100)
+
+
 def test_init_refuses_what_would_spoil_a_run(root, tmp_path):
     shutil.copytree(root / "val", tmp_path / "val")
     shutil.copy(root / "train/5.png", tmp_path / "val/2.png")

@@ -13,14 +13,17 @@ from mmood.detection.augmentation import StrongAugmentation, colour_matrix
 from mmood.detection.boxes import IGNORED, PADDING, Boxes
 from mmood.detection.dense import Dense
 from mmood.detection.listening import Listening
-from mmood.detection.pseudo_labels import decode
+from mmood.detection.pseudo_labels import Decoding, decode
 from mmood.errors import InputError
 from mmood.runtime.waits import HostWaits
 
 UNCHANGED = dict(jitter=0, grey=0, blur=0, erase=[])
 ZOOMED = dict(
     threshold=dict(type="AdaptiveThresholds"),
-    strong=dict(zoom=(0.7, 1.5), blur=1.0),
+    strong=dict(zoom=(0.7, 1.5), blur=1.0, focus=0.5),
+    decoding=dict(quality=True, nms_iou=0.4, vote_iou=0.6),
+    unlabelled_views=2,
+    harder=dict(mix=0.5),
     labelled_views=["strong"],
     regress_pseudo_boxes=True,
 )
@@ -57,6 +60,28 @@ def test_decoding_equals_nms_image_by_image():
         assert found.labels[image, ours].tolist() == labels[kept].tolist()
         torch.testing.assert_close(found.corners[image, ours], corners[kept])
         torch.testing.assert_close(found.sigmas[image, ours], dense.sigmas[image, places[kept]])
+
+
+def test_quality_ranks_the_boxes_and_their_neighbours_vote():
+    grid = make_grid(((1, 3),), (8,), ((-1, 1e8),), torch.device("cpu"))  # Locations at x = 4, 12 and 20.
+    wanted = torch.tensor([[0.0, 0, 40, 8], [2, 0, 40, 8], [18, 0, 44, 8]])
+    distances = torch.cat([grid.points - wanted[:, :2], wanted[:, 2:] - grid.points], dim=1)[None] / 8
+    classes, quality = torch.tensor([[[0.9, 0.01], [0.8, 0.01], [0.5, 0.4]]]), torch.tensor([[0.4, 0.8, 0.5]])
+    dense, how = Dense(grid, classes.logit(), distances, quality.logit()), Decoding(True, 0.4, 0.6)
+    found = decode(dense, how.scores(dense), 0.05, 10, how)
+    assert found.labels[0, :3].tolist() == [0, 1, PADDING]  # The third box overlaps the second by 22 / 42.
+    assert found.scores[0, :2].tolist() == pytest.approx([0.8, 0.2**0.5])
+    left = 2 * 0.64**2 / (0.64**2 + 0.36**2)
+    torch.testing.assert_close(found.corners[0, :2], torch.tensor([[left, 0, 40, 8], [18, 0, 44, 8]]))
+
+
+def test_every_view_of_an_unlabelled_frame_has_that_frames_boxes():
+    once, twice = (teacher(strong=UNCHANGED, unlabelled_views=times, regress_pseudo_boxes=True) for times in (1, 2))
+    twice.load_state_dict(once.state_dict())
+    batch, seen = random_batch(1, 2), []
+    twice.student.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    single, double = ({k: v.item() for k, v in step(model.eval(), batch).items()} for model in (once, twice))
+    assert seen == [6] and single["unsup_loss_bbox"] > 0 and double == pytest.approx(single, rel=1e-4)
 
 
 def test_the_two_sets_have_their_own_scores():
@@ -174,17 +199,45 @@ def test_training_and_testing_normalise_alike():
     torch.testing.assert_close(preprocessor.normalise(images), preprocessor(dict(inputs=images))["inputs"])
 
 
-def test_boxes_follow_the_zoomed_pixels():
+@pytest.mark.parametrize("focus", [0, 1])
+def test_boxes_follow_the_zoomed_pixels(focus):
     images = torch.zeros(16, 3, 64, 96, dtype=torch.uint8)
     images[:, :, 20:44, 10:40] = 255
     boxes = Boxes(torch.tensor([10.0, 20, 40, 44]).expand(16, 1, 4), torch.zeros(16, 1, dtype=torch.long))
     torch.manual_seed(0)
-    views, (moved,) = StrongAugmentation(zoom=(0.6, 1.4), **UNCHANGED)(images, [(60, 90)] * 16, [boxes], (64, 96))
+    strong = StrongAugmentation(zoom=(0.6, 1.4), focus=focus, **UNCHANGED)
+    views, (moved,) = strong(images, [(60, 90)] * 16, [boxes], (64, 96))
     for view, corners in zip(views, moved.corners[:, 0]):
         rows, columns = (view[0] > 127.5).nonzero().T
         lit = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
         assert corners.tolist() == pytest.approx([side.item() for side in lit], abs=0.75)
     assert moved.corners[:, 0, 0].min() < 20 < 45 < moved.corners[:, 0, 0].max()  # Some are mirrored.
+
+
+def test_a_focused_view_shows_each_class_equally_often_and_no_padding():
+    corners = torch.tensor([[x, 2.0, x + 4, 6] for x in (0, 60, 120, 180, 252)]).expand(3000, 5, 4)
+    labels = torch.tensor([0, 0, 0, IGNORED, 1]).repeat(3000, 1)
+    labels[2500:] = PADDING
+    torch.manual_seed(0)
+    strong, images = StrongAugmentation(zoom=(1, 1), focus=1, **UNCHANGED), torch.zeros(3000, 3, 8, 256)
+    views, (moved,) = strong(images, [(8, 256)] * 3000, [Boxes(corners, labels)], (8, 16))
+    shown = (moved.corners[..., 2] > moved.corners[..., 0]).float()
+    assert shown[:2500].mean(dim=0).tolist() == pytest.approx([1 / 6, 1 / 6, 1 / 6, 0, 1 / 2], abs=0.05)
+    assert shown[2500:].sum(dim=1).mean() < 0.5 and views.max() < 0.1  # A frame without boxes is cropped anywhere.
+
+
+def test_a_mixed_view_is_the_mean_of_two_and_has_the_boxes_of_both():
+    images, boxes = 10 * torch.arange(20.0).view(20, 1, 1, 1).repeat(1, 3, 4, 4), torch.rand(20, 1, 4)
+    torch.manual_seed(0)
+    given = Boxes(boxes, torch.arange(20)[:, None], torch.rand(20, 1))
+    views, (found,) = StrongAugmentation(mix=0.5, **UNCHANGED)(images, [(4, 4)] * 20, [given], (4, 4))
+    for index, (view, labels) in enumerate(zip(views, found.labels.tolist())):
+        shown = [label for label in labels if label != PADDING]
+        assert shown in ([index], [index, (index - 1) % 20])
+        torch.testing.assert_close(view, images[shown].mean(dim=0))
+        assert torch.equal(found.corners[index, : len(shown)], boxes[shown, 0])
+        assert torch.equal(found.scores[index, : len(shown)], given.scores[shown, 0])
+    assert 5 < (found.labels[:, 1] >= 0).sum() < 15
 
 
 def test_the_published_strong_view_keeps_the_geometry_and_the_weak_view():
