@@ -14,7 +14,7 @@ unknown = []  # Classes that training never sees.
 
 size = (512, 288)  # Frames are fitted into this, whichever way up they are.
 crop = 0.6  # The student sees this share of a frame's width and height.
-iters = 2000
+iters = 2800
 burn_in = 600  # Steps on labels alone, before the teacher teaches.
 batch = dict(burn_in=8, labelled=2, unlabelled=3)  # Frames a step, on each GPU.
 lr = 0.001

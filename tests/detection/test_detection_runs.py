@@ -123,9 +123,9 @@ def test_burn_in_grows_with_the_labels(root, tmp_path):
         return cfg.train_dataloader.batch_sampler.burn_in, cfg.train_cfg.max_iters
 
     frames = len(json.loads((root / "train.json").read_text())["images"])
-    assert schedule() == (40 * frames, 40 * frames + 1400)
-    assert schedule(fraction=0.25) == schedule(fraction=0.25, supervised=True) == (600, 2000)
-    assert schedule(fraction=0.25, iters=100) == (30, 100)
+    assert schedule() == (40 * frames, 40 * frames + 2200)
+    assert schedule(fraction=0.25) == schedule(fraction=0.25, supervised=True) == (600, 2800)
+    assert schedule(fraction=0.25, iters=140) == (30, 140)
 
 
 def test_init_refuses_what_would_spoil_a_run(root, tmp_path):
