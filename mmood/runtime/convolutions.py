@@ -16,6 +16,11 @@ def _channels_first(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].contiguous()
 
 
+def _float32_to_learn(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """As autocast does on a GPU. On a CPU, group normalisation's backward pass is several times slower in bf16."""
+    return inputs[0].float() if inputs[0].requires_grad and inputs[0].dtype == torch.bfloat16 else inputs[0]
+
+
 @dataclass
 class ThreeByThree:
     """`F.conv2d` with a padding of 1, by the way that is fastest in float32 on a CPU with AVX2.
@@ -61,6 +66,8 @@ def speed_up(model: nn.Module, constant: bool = False) -> nn.Module:
     """
     avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
     for layer in model.modules():
+        if isinstance(layer, nn.GroupNorm):
+            layer.register_forward_pre_hook(_float32_to_learn)
         if not isinstance(layer, nn.Conv2d):
             continue
         if layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16:

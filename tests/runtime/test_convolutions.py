@@ -63,6 +63,12 @@ def test_a_constant_layer_keeps_its_transformed_weight_and_still_gives_gradients
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-3)
 
 
+def test_group_normalisation_learns_in_float32_and_predicts_in_bf16():
+    layer, images = convolutions.speed_up(nn.GroupNorm(2, 4)), torch.randn(2, 4, 3, 3).bfloat16()
+    assert layer(images).dtype == torch.bfloat16
+    torch.testing.assert_close(layer(images.requires_grad_()), F.group_norm(images.float(), 2))
+
+
 def test_an_exported_graph_holds_a_plain_convolution(winograd_calls):
     layer = convolutions.speed_up(nn.Conv2d(128, 128, 3, padding=1))
     assert "conv" in str(torch.jit.trace(layer, torch.randn(4, 128, 16, 16), check_trace=False).graph)
