@@ -28,7 +28,6 @@ def main() -> None:
             write_text(
                 "work_dirs/bench.json", json.dumps({name: own["ratio"] for name, own in results.items()}, indent=1)
             )
-            del row  # Frees its models before the next row builds its own.
     cells = (
         "{ratio:.2f} ({lowest:.2f} to {highest:.2f})",
         "{same_precision:.2f}",

@@ -1,6 +1,7 @@
 """`mmood evaluate` beside pytorch-ood, and `mmood predict` beside the stock inferencers. All in float32."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -59,10 +60,18 @@ def saved_photos(folder, count, size):
     return str(folder)
 
 
-def evaluate_row(folder, device, width, share):
-    """Both sides go from files on disk to the metrics of 14 scores. Ours also draws its report."""
+def own_evaluation(files, sets, out):
+    return lambda: evaluate(*files, out, *sets, overwrite=True)
+
+
+def peer_evaluation(files, sets, device):
     from .alarm_peer import peer_aurocs
 
+    return lambda: peer_aurocs(load_trained(*files).model, *sets, device)
+
+
+def evaluate_row(folder, device, width, share):
+    """Both sides go from files on disk to the metrics of 14 scores. Ours also draws its report."""
     sizes = {
         "model.backbone.base_channels": width,
         "model.backbone.stem_channels": width,
@@ -73,10 +82,23 @@ def evaluate_row(folder, device, width, share):
     sets = ood.pop("train"), ood.pop("test"), ood
     return Row(
         f"Evaluate: ResNet-18 of width {width}, 1/{share} of CIFAR-10 and three OOD sets",
-        lambda: evaluate(*files, folder / "out", *sets, overwrite=True),
-        lambda: peer_aurocs(load_trained(*files).model, *sets, device),
-        repeats=2,
+        partial(own_evaluation, files, sets, folder / "out"),
+        partial(peer_evaluation, files, sets, device),
     )
+
+
+def own_prediction(bundle, photos, device):
+    inferencer = OODInferencer(bundle, device, show_progress=False)
+    keep_freed_memory()  # As the command does.
+    return lambda: inferencer(photos)
+
+
+def peer_prediction(files, photos, device, detects):
+    """At their default of one image a batch on a CPU, and with batches that fill a GPU."""
+    peer = DetInferencer(*files, device) if detects else ImageClassificationInferencer(*files, device)
+    peer.show_progress = False
+    paths = sorted(map(str, Path(photos).iterdir()))
+    return lambda: peer(paths, batch_size=1 if device == "cpu" else 4 if detects else 32)
 
 
 def predict_row(name, folder, device, cfg, count, size, **options):
@@ -86,27 +108,11 @@ def predict_row(name, folder, device, cfg, count, size, **options):
     train = None if detects else "gaussian:20"
     settings = dict(false_alarm=0.5, min_confidence=0 if detects else None, device=device)
     calibrate(*files, saved_photos(folder / "holdout", 1, size), folder / "bundle", train, **settings)
-    ours = OODInferencer(folder / "bundle", device, show_progress=False)
-    with DefaultScope.overwrite_default_scope(cfg.default_scope):
-        peer = (
-            DetInferencer(*files, device, show_progress=False)
-            if detects
-            else ImageClassificationInferencer(*files, device)
-        )
-    peer.show_progress = False
-    paths = sorted(map(str, Path(photos).iterdir()))
-
-    def own():
-        keep_freed_memory()  # As the command does. It is a global, which each side must have its own way.
-        ours(photos)
-
-    def stock():
-        keep_freed_memory(False)
-        with DefaultScope.overwrite_default_scope(cfg.default_scope):
-            # Their default of one image a batch on a CPU, and batches that fill a GPU.
-            peer(paths, batch_size=1 if device == "cpu" else 4 if detects else 32)
-
-    return Row(f"Predict: {name}, {count} JPEG files of {size[0]}x{size[1]}", own, stock, repeats=2)
+    return Row(
+        f"Predict: {name}, {count} JPEG files of {size[0]}x{size[1]}",
+        partial(own_prediction, folder / "bundle", photos, device),
+        partial(peer_prediction, files, photos, device, detects),
+    )
 
 
 def fcos(scale):

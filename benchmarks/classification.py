@@ -6,17 +6,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import torch
 from mmengine.config import Config
 from mmengine.registry import DATASETS
 from mmpretrain.datasets import BaseDataset
 from PIL import Image
 
 from mmood.apis.recipes import CONFIGS
-from mmood.runtime.optim import training_dtype
 
 from .harness import Row
-from .training import stock_config, training_steps
+from .training import stock_config, training_row
 
 # The stock config, the backbone if it is not that config's, its features, and (batch, steps) on a CPU and on a GPU.
 CASES: dict[str, Any] = {
@@ -73,13 +71,5 @@ def _row(folder: Path, device: str, name: str, base: str, backbone: Any, feature
         cfg.model.head.in_channels = features
         cfg.train_dataloader.batch_size = batch
         cfg.optim_wrapper.optimizer.lr = 1e-3  # The images are noise; this keeps the loss finite.
-
-    def timed(cfg: Config, **wrapper: str) -> Any:
-        return training_steps(cfg, folder / "run", steps, dict(optim_wrapper=wrapper))
-
-    row = Row(f"Joint classifier, {name}", timed(ours), timed(stock))
-    if device == "cuda":
-        row.same_precision = row.ours, timed(stock, type="AmpOptimWrapper", loss_scale="dynamic")
-    elif training_dtype(device) != torch.float32:
-        row.same_precision = timed(ours, dtype="float32"), row.peer
-    return row
+    stock.custom_imports = dict(imports=[__name__])
+    return training_row(f"Joint classifier, {name}", ours, stock, folder, device, steps)

@@ -4,11 +4,12 @@
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from mmengine.config import Config
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import MODELS
 from tabulate import tabulate
@@ -20,11 +21,13 @@ from mmood.density import LikelihoodRatio, RealNVP
 from mmood.density.coupling import MAX_LOG_SCALE, OUTPUT_GAIN, PLACE_GAIN, Coupling
 from mmood.density.likelihood_ratio import LEVELS, dequantise, mutate
 from mmood.density.real_nvp import Scale
+from mmood.runtime.memory import keep_freed_memory
 
-from .harness import Row, compare
+from .harness import Row, Work, compare
 
 # Classes, channels, side, and images for each flow in a step, as `mmood init density` would choose.
 CASES = [(10, 1, 28, 16), (10, 3, 32, 16), (100, 1, 28, 4)]
+RECIPE = load_config(CONFIGS / "density/recipe.py")
 STEPS = 2
 EPOCH_IMAGES = 56_000
 
@@ -88,48 +91,65 @@ class PlainFlow(nn.Module):
         return log_slope[0].sum(dim=(1, 2, 3)) + self.scales(F.conv2d(y[0], self.colours[..., None, None]))
 
 
-def _batched_steps(model: LikelihoodRatio, cfg: Config, batch: dict[str, Tensor], **precision: str) -> Callable:
-    wrapper = build_optim_wrapper(model, dict(cfg.optim_wrapper, **precision))
+def _setting(device: str, classes: int, channels: int, side: int, per_flow: int) -> tuple[LikelihoodRatio, Tensor]:
+    """The recipe's model, and a step's images."""
+    model = MODELS.build(dict(RECIPE.model, size=(side, side), channels=channels, num_classes=classes)).to(device)
+    return model, torch.randint(LEVELS, (model.groups * per_flow, *model.shape), dtype=torch.uint8)
+
+
+def _train_batched(*case: Any, **precision: str) -> Work:
+    model, images = _setting(*case)
+    if case[0] == "cpu":
+        keep_freed_memory()  # As the Runner does.
+    batch = dict(inputs=images, labels=torch.arange(model.groups).repeat_interleave(len(images) // model.groups))
+    wrapper = build_optim_wrapper(model, dict(RECIPE.optim_wrapper, **precision))
     return lambda: [model.train_step(batch, wrapper) for _ in range(STEPS)]
 
 
-def _case(device: str, classes: int, channels: int, side: int, per_flow: int) -> Iterator[Row]:
-    cfg = load_config(CONFIGS / "density/recipe.py")
-    model = MODELS.build(dict(cfg.model, size=(side, side), channels=channels, num_classes=classes)).to(device)
+def _train_in_a_loop(device: str, *case: int) -> Work:
+    model, images = _setting(device, *case)
     flows = [PlainFlow(model.density, flow) for flow in range(model.density.copies)]
-    rate, decays = cfg.optim_wrapper.optimizer.lr, [0] * model.groups + [model.background_l2] * model.groups
+    rate, decays = RECIPE.optim_wrapper.optimizer.lr, [0] * model.groups + [model.background_l2] * model.groups
     optimisers = [torch.optim.Adam(flow.parameters(), rate, weight_decay=decay) for flow, decay in zip(flows, decays)]
-    images = torch.randint(LEVELS, (model.groups * per_flow, *model.shape), dtype=torch.uint8)
-    batch = dict(inputs=images, labels=torch.arange(model.groups).repeat_interleave(per_flow))
 
-    def train_in_a_loop() -> None:
-        for _ in range(STEPS):
-            groups = images.to(device).split(per_flow)
-            for number, (flow, optimiser) in enumerate(zip(flows, optimisers)):
-                x = groups[number % model.groups]
-                x = x if number < model.groups else mutate(x, model.mutation_rate)
-                loss = -flow(dequantise(x, torch.rand(x.shape, device=device))).mean() / model.noise.numel()
-                optimiser.zero_grad()
-                loss.backward()
-                nn.utils.clip_grad_norm_(flow.parameters(), 1.0)
-                optimiser.step()
+    def step() -> None:
+        groups = images.to(device).chunk(model.groups)
+        for number, (flow, optimiser) in enumerate(zip(flows, optimisers)):
+            x = groups[number % model.groups]
+            x = x if number < model.groups else mutate(x, model.mutation_rate)
+            loss = -flow(dequantise(x, torch.rand(x.shape, device=device))).mean() / model.noise.numel()
+            optimiser.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(flow.parameters(), 1.0)
+            optimiser.step()
 
-    name = f"{classes} classes, {channels}x{side}x{side}"
-    in_float32 = _batched_steps(model, cfg, batch, dtype="float32")
-    yield Row(
-        f"Flow training, {name}", _batched_steps(model, cfg, batch), train_in_a_loop, (in_float32, train_in_a_loop)
-    )
+    return lambda: [step() for _ in range(STEPS)]
 
-    count = cfg.val_dataloader.batch_size // (1 if device == "cuda" else 4 if classes <= 10 else 16)
-    scored = torch.randint(LEVELS, (count, *model.shape), dtype=torch.uint8, device=device)
-    model.statistics.counts.fill_(1)  # Every score is computed, as after fitting.
+
+def _score(device: str, *case: int, batched: bool) -> Work:
+    model, _ = _setting(device, *case)
+    count = RECIPE.val_dataloader.batch_size // (1 if device == "cuda" else 4 if case[0] <= 10 else 16)
+    images = torch.randint(LEVELS, (count, *model.shape), dtype=torch.uint8, device=device)
+    if batched:
+        if device == "cpu":
+            keep_freed_memory()
+        model.statistics.counts.fill_(1)  # Every score is computed, as after fitting.
+        return lambda: model.score(images)
+    flows = [PlainFlow(model.density, flow) for flow in range(model.density.copies)]
 
     @torch.no_grad()
-    def score_in_a_loop() -> Tensor:
-        x = dequantise(scored, model.noise)
+    def loop() -> Tensor:
+        x = dequantise(images, model.noise)
         return torch.stack([flow(x) for flow in flows])
 
-    yield Row(f"Flow scoring, {name}", lambda: model.score(scored), score_in_a_loop)
+    return loop
+
+
+def _case(device: str, *case: int) -> Iterator[Row]:
+    name = "{0} classes, {1}x{2}x{2}".format(*case)
+    ours, loop, score = (partial(side, device, *case) for side in (_train_batched, _train_in_a_loop, _score))
+    yield Row(f"Flow training, {name}", ours, loop, (partial(ours, dtype="float32"), loop))
+    yield Row(f"Flow scoring, {name}", partial(score, batched=True), partial(score, batched=False))
 
 
 def rows(device: str) -> Iterator[Row]:

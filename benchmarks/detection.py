@@ -14,10 +14,9 @@ from mmengine.config import Config
 from PIL import Image
 
 from mmood.apis.recipes import CONFIGS
-from mmood.runtime.optim import training_dtype
 
 from .harness import Row
-from .training import stock_config, training_steps
+from .training import stock_config, training_row
 
 # Depth, frame size, and for a CPU and a GPU: the head's width and depth, labelled frames a step, and steps a call.
 CASES: dict[str, Any] = {
@@ -118,18 +117,6 @@ def _stock_teacher(supervised: Config, folder: Path) -> Config:
     return cfg
 
 
-def _row(name: str, ours: Config, stock: Config, folder: Path, device: str, steps: int) -> Row:
-    def timed(cfg: Config, **wrapper: str) -> Any:
-        return training_steps(cfg, folder / "run", steps, dict(optim_wrapper=wrapper))
-
-    row = Row(name, timed(ours), timed(stock), repeats=3 if device == "cuda" else 2)
-    if device == "cuda":
-        row.same_precision = row.ours, timed(stock, type="AmpOptimWrapper", loss_scale="dynamic")
-    elif training_dtype(device) != torch.float32:
-        row.same_precision = timed(ours, dtype="float32"), row.peer
-    return row
-
-
 def rows(device: str) -> Iterator[Row]:
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -139,7 +126,7 @@ def rows(device: str) -> Iterator[Row]:
             width, convs, batch, steps = by_device[device == "cuda"]
             ours, stock = _configs(folder, depth, size, width, convs, batch)
             name = f"{name}, {width}-channel head, {batch}"
-            yield _row(
+            yield training_row(
                 f"Semi-supervised FCOS, {name} + {batch} frames",
                 ours,
                 _stock_teacher(stock, folder),
@@ -148,4 +135,4 @@ def rows(device: str) -> Iterator[Row]:
                 steps,
             )
             ours.train_dataloader.dataset.unlabelled = None
-            yield _row(f"Supervised FCOS, {name} a step", ours, stock, folder, device, steps)
+            yield training_row(f"Supervised FCOS, {name} a step", ours, stock, folder, device, steps)

@@ -1,72 +1,79 @@
-"""Timing mmood beside a peer: warmed up, interleaved, and with the spread and the peak memory."""
+"""Timing mmood beside a peer: warmed up, interleaved, and with the spread and the peak memory.
+
+Each side has a process of its own, so that neither gains from the other's heap or global settings.
+"""
 
 import gc
+import multiprocessing
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 import torch
 
 Work = Callable[[], object]
+Side = Callable[[], Work]
+REPEATS = 3
+
+_work: Work  # In a side's process.
 
 
 @dataclass
 class Row:
-    """One comparison. Each callable does the same amount of work, and can be called again and again.
+    """One comparison. A side can be pickled, as a `partial` can. It sets itself up, and returns the work to time.
 
+    Both sides' work is the same amount, takes from half a second to ten, and can be done again and again.
     `same_precision` is the pair (ours, peer) at equal precision; leave it out if the main pair already is.
-    Where the work takes a while, one call should last from about half a second to ten seconds.
     """
 
     name: str
-    ours: Work
-    peer: Work
-    same_precision: tuple[Work, Work] | None = None
-    repeats: int = 3
+    ours: Side
+    peer: Side
+    same_precision: tuple[Side, Side] | None = None
 
 
-@dataclass
-class Timing:
-    seconds: list[float] = field(default_factory=list)
-    peak_mb: float = 0
+def _warm_up(side: Side) -> None:
+    global _work
+    _work = side()
+    _work()
 
 
-def _resident_mb(key: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024
-
-
-def _measure(work: Work, timing: Timing, device: str) -> None:
-    """The peak is that of the whole process on a CPU (Linux only), and of torch's allocations on a GPU."""
+def _measure(device: str) -> tuple[float, float]:
+    """Seconds, and peak MB: of the process on a CPU (Linux only), and of torch's allocations on a GPU."""
     gc.collect()
     if device == "cuda":
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
-    else:
-        Path("/proc/self/clear_refs").write_text("5")
     start = time.perf_counter()
-    work()
+    _work()
     if device == "cuda":
         torch.cuda.synchronize()
-    timing.seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else _resident_mb("VmHWM")
-    timing.peak_mb = max(timing.peak_mb, peak)
+        return time.perf_counter() - start, torch.cuda.max_memory_allocated() / 2**20
+    return time.perf_counter() - start, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def compare(row: Row, device: str) -> dict[str, float]:
     """The median over repeats of the peer's time divided by ours, with its range."""
     equal = row.same_precision or (row.ours, row.peer)
-    timings = {work: Timing() for work in (row.ours, row.peer, *equal)}
-    for work in timings:
-        work()
-    for _ in range(row.repeats):
-        for work, timing in timings.items():
-            _measure(work, timing, device)
+    context = multiprocessing.get_context("spawn" if device == "cuda" else "forkserver")  # CUDA survives no fork.
+    context.set_forkserver_preload(["benchmarks.training"])
+    with ExitStack() as stack:
+        processes = {
+            side: stack.enter_context(ProcessPoolExecutor(1, context)) for side in {row.ours, row.peer, *equal}
+        }
+        for started in [process.submit(_warm_up, side) for side, process in processes.items()]:
+            started.result()
+        turns = [
+            {side: process.submit(_measure, device).result() for side, process in processes.items()}
+            for _ in range(REPEATS)
+        ]
 
-    def ratios(ours: Work, peer: Work) -> list[float]:
-        return [theirs / own for own, theirs in zip(timings[ours].seconds, timings[peer].seconds)]
+    def ratios(ours: Side, peer: Side) -> list[float]:
+        return [turn[peer][0] / turn[ours][0] for turn in turns]
 
     main = ratios(row.ours, row.peer)
     return dict(
@@ -74,8 +81,8 @@ def compare(row: Row, device: str) -> dict[str, float]:
         lowest=min(main),
         highest=max(main),
         same_precision=median(ratios(*equal)),
-        our_seconds=median(timings[row.ours].seconds),
-        peer_seconds=median(timings[row.peer].seconds),
-        our_mb=timings[row.ours].peak_mb,
-        peer_mb=timings[row.peer].peak_mb,
+        our_seconds=median(turn[row.ours][0] for turn in turns),
+        peer_seconds=median(turn[row.peer][0] for turn in turns),
+        our_mb=turns[-1][row.ours][1],
+        peer_mb=turns[-1][row.peer][1],
     )

@@ -1,20 +1,19 @@
 """Whole training steps of a config, with data loading and hooks, as work to time."""
 
 import importlib
-from itertools import count
+from functools import partial
 from pathlib import Path
-from typing import Any
+from tempfile import mkdtemp
 
 import mmood.plugins  # noqa: F401  # isort: skip
 import torch
 from mmengine.config import Config
-from mmengine.registry import RUNNERS, DefaultScope
+from mmengine.registry import RUNNERS
+from mmengine.utils import import_modules_from_strings
 
-from mmood.runtime.memory import keep_freed_memory
+from mmood.runtime.optim import training_dtype
 
-from .harness import Work
-
-_RUNS = count()
+from .harness import Row, Work
 
 
 def stock_config(package: str, name: str) -> Config:
@@ -22,11 +21,12 @@ def stock_config(package: str, name: str) -> Config:
     return Config.fromfile(Path(importlib.import_module(package).__path__[0], ".mim/configs", name))
 
 
-def training_steps(cfg: Config, folder: Path, steps: int, options: dict[str, Any] | None = None) -> Work:
-    """Set the run up with the Runner that `cfg` names. Each call of the result then takes `steps` more steps."""
-    cfg = Config(cfg.to_dict())
-    cfg.merge_from_dict(options or {})
-    cfg.update(work_dir=str(folder), log_level="ERROR", experiment_name=f"bench_{next(_RUNS)}", param_scheduler=None)
+def training_steps(settings: dict, folder: Path, steps: int, **wrapper: str) -> Work:
+    """Set the run up with the Runner that its config names. Each call of the result then takes `steps` more steps."""
+    cfg = Config(settings)
+    import_modules_from_strings(**cfg.get("custom_imports", dict(imports=[])))
+    cfg.optim_wrapper.update(wrapper)
+    cfg.update(work_dir=mkdtemp(dir=folder), log_level="ERROR", param_scheduler=None)
     cfg.update(
         dict.fromkeys(f"{stage}_{part}" for stage in ("val", "test") for part in ("cfg", "dataloader", "evaluator"))
     )
@@ -35,17 +35,17 @@ def training_steps(cfg: Config, folder: Path, steps: int, options: dict[str, Any
     if cfg.train_dataloader.get("sampler", {}).get("type") == "DefaultSampler":
         cfg.train_dataloader.sampler.type = "InfiniteSampler"
     runner = RUNNERS.build(cfg) if "runner_type" in cfg else RUNNERS.get("Runner").from_cfg(cfg)
-    tuned = bool(cfg.get("env_cfg", {}).get("cudnn_benchmark"))  # A global, which each side must have its own way.
-    torch.backends.cudnn.benchmark = tuned
     runner.train()
     loop = runner.train_loop
     loop._max_iters = 10**9
+    return lambda: [loop.run_iter(next(loop.dataloader_iterator)) for _ in range(steps)]
 
-    def work() -> None:
-        torch.backends.cudnn.benchmark = tuned
-        keep_freed_memory("runner_type" in cfg and not torch.cuda.is_available())  # Another such global.
-        with DefaultScope.overwrite_default_scope(cfg.get("default_scope")):
-            for _ in range(steps):
-                loop.run_iter(next(loop.dataloader_iterator))
 
-    return work
+def training_row(name: str, ours: Config, stock: Config, folder: Path, device: str, steps: int) -> Row:
+    """At equal precision, a GPU has stock `--amp` beside our default, and a CPU has both sides in float32."""
+    own, peer = (partial(training_steps, cfg.to_dict(), folder, steps) for cfg in (ours, stock))
+    if device == "cuda":
+        return Row(name, own, peer, (own, partial(peer, type="AmpOptimWrapper", loss_scale="dynamic")))
+    if training_dtype(device) == torch.float32:
+        return Row(name, own, peer)
+    return Row(name, own, peer, (partial(own, dtype="float32"), peer))
