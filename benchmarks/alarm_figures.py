@@ -20,7 +20,7 @@ from mmood.apis.calibrate import calibrate
 from mmood.apis.evaluate import evaluate
 from mmood.apis.evaluate_model import load_trained
 from mmood.apis.recipes import write_config
-from mmood.apis.train import train
+from mmood.apis.train import load_config, train
 from mmood.ood.conformal import Calibration
 from mmood.runtime.checkpoints import read_checkpoint
 
@@ -72,9 +72,11 @@ def classifier(data, out, epochs, width, share):
         batch_size=256,
         optimizer=dict(type="SGD", lr=0.2, momentum=0.9, nesterov=True, weight_decay=5e-4),
     )
-    plain = {"model.type": "BatchClassifier", "model.head": dict(stock.model.head, _delete_=True)}
+    recipe = write_config("classify/recipe.py", values, out / "training.py", True)
+    model = dict(stock.model, type="BatchClassifier", data_preprocessor=load_config(recipe).model.data_preprocessor)
+    plain = {"model": dict(model, _delete_=True)}
     plain |= dict.fromkeys(("custom_hooks", "val_cfg", "val_dataloader", "val_evaluator"))
-    train(write_config("classify/recipe.py", values, out / "training.py", True), out / "run", plain, overwrite=True)
+    train(recipe, out / "run", plain, overwrite=True)
     files, rows = (config, out / "run"), slice(None, None, share)
     sets = [subset(file, rows, out / Path(file).name) for file in sets]
     ood = {name: subset(data / name / "test.npz", rows, out / f"{name}.npz") for name in OOD_SETS}

@@ -25,12 +25,11 @@ SHOWN = dict(joint=("joint", "marginal"), recipe=("joint", "marginal", "default"
 def as_published(config: Path, method: str) -> dict[str, Any]:
     """Options that turn the recipe into one of the paper's methods."""
     cfg = load_config(config)
-    head = dict(_delete_=True, type=HEADS[method], in_channels=cfg.features, loss=dict(type="SmoothCrossEntropyLoss"))
-    return {
-        "model.type": "BatchClassifier" if method == "msp" else "RotationClassifier",
-        "model.head": head | ({} if method == "geom" else dict(num_classes=len(cfg.classes))),
-        "custom_hooks": [],
-    }
+    head = dict(type=HEADS[method], in_channels=cfg.features, loss=dict(type="SmoothCrossEntropyLoss"))
+    model = {key: value for key, value in cfg.model.to_dict().items() if key != "upright"}
+    model["type"] = "BatchClassifier" if method == "msp" else "RotationClassifier"
+    model["head"] = head | ({} if method == "geom" else dict(num_classes=len(cfg.classes)))
+    return {"model": dict(model, _delete_=True), "custom_hooks": []}
 
 
 def cases(args: argparse.Namespace) -> dict[str, tuple[dict[str, Any], list[str]]]:

@@ -20,6 +20,7 @@ faster = {"shift.bias": dict(lr_mult=64, decay_mult=1 / 64)}  # Parameters that 
 
 model = dict(
     type="FusedRotationClassifier",
+    upright=0.7 if len(classes) > 20 else 0.4,  # The share of training images that are not given a random rotation.
     # Turn `flip` off if a mirrored image is not a valid one, as with text.
     data_preprocessor=dict(type="BatchPreprocessor", shift=min(size) // 16, flip=True, **pixels),
     head=dict(

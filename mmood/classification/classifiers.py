@@ -11,7 +11,7 @@ from mmpretrain.registry import MODELS
 from torch import Tensor
 
 from mmood.errors import InputError
-from mmood.ood.fusion import FusedScore, logit_evidence
+from mmood.ood.fusion import FusedScore, class_logits
 from mmood.ood.rotation import TURNS, all_rotations, rotate
 from mmood.ood.scored import Scored
 
@@ -48,10 +48,17 @@ class BatchClassifier(ImageClassifier):
 
 @MODELS.register_module()
 class RotationClassifier(BatchClassifier):
-    """Trains a rotation head on one random rotation of each image (Algorithm 1), and scores all four."""
+    """Trains a rotation head on one random rotation of each image (Algorithm 1), and scores all four.
 
-    def __init__(self, **options: Any) -> None:
+    Args:
+        upright: The share of training images that are left as they are instead. The paper has none.
+    """
+
+    def __init__(self, upright: float = 0.0, **options: Any) -> None:
         super().__init__(**options)
+        if not 0 <= upright <= 1:
+            raise InputError(f"upright={upright} is a share of the training images. Give one from 0 to 1.")
+        self.upright = upright
         if not isinstance(self.head, BaseRotationHead):
             raise InputError(
                 f"RotationClassifier cannot use a {type(self.head).__name__}. "
@@ -61,9 +68,13 @@ class RotationClassifier(BatchClassifier):
     def loss(self, inputs: Tensor, data_samples: Any) -> dict[str, Tensor]:
         labels = label_pairs(data_samples)
         if labels.shape[1] == 1:  # Otherwise `RotationLabel` has rotated them.
-            turns = torch.randint(TURNS, (len(inputs),), device=inputs.device)
+            turns = self.draw_turns(inputs)
             inputs, labels = rotate(inputs, turns), torch.cat([labels, turns[:, None]], dim=1)
         return self.head.loss(self.extract_feat(inputs), labels)
+
+    def draw_turns(self, inputs: Tensor) -> Tensor:
+        turns = torch.randint(TURNS, (len(inputs),), device=inputs.device)
+        return turns * (torch.rand(len(inputs), device=inputs.device) >= self.upright)
 
     def view_features(self, inputs: Tensor) -> Tensor:
         """The pooled features of each image's four rotations, (B, 4, D)."""
@@ -80,13 +91,17 @@ class RotationClassifier(BatchClassifier):
 
 @MODELS.register_module()
 class FusedRotationClassifier(RotationClassifier):
-    """A joint classifier whose `default` score is `FusedScore`, which `FitHook` fits when training ends."""
+    """A joint classifier whose `default` score is `FusedScore`, which `FitHook` fits when training ends.
+
+    Each view counts in the prediction and in that score as often as training showed it.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         if not isinstance(self.head, JointRotationHead):
             raise InputError("FusedRotationClassifier needs a JointRotationHead. For another, use RotationClassifier.")
-        self.fused = FusedScore(self.head.fc.out_features // TURNS, self.head.in_channels)
+        shares = (1 - self.upright) / TURNS + self.upright * torch.eye(TURNS, dtype=torch.float64)[0]
+        self.fused = FusedScore(self.head.fc.out_features // TURNS, self.head.in_channels, shares)
 
     def loss(self, inputs: Tensor, data_samples: Any) -> dict[str, Tensor]:
         self.fused.forget()
@@ -97,11 +112,13 @@ class FusedRotationClassifier(RotationClassifier):
         own = []
         for batch in batches:
             features = self.view_features(self.data_preprocessor(batch)["inputs"])
-            own.append((logit_evidence(self.head.fc(features)).cpu(), features.cpu(), batch["labels"]))
+            evidence = class_logits(self.head.fc(features), self.fused.shares).amax(1)
+            own.append((evidence.cpu(), features.cpu(), batch["labels"]))
         columns = zip(*chain.from_iterable(all_gather_object(own)))
         self.fused.fit(*(torch.cat(column).to(self.fused.means.device) for column in columns))
 
     def score_views(self, features: Tensor) -> Scored:
-        scored = super().score_views(features)
-        scored.scores["default"] = self.fused(logit_evidence(self.head.fc(features)), features)
+        scored, logits = super().score_views(features), class_logits(self.head.fc(features), self.fused.shares)
+        scored.probabilities = logits.softmax(1).float()
+        scored.scores["default"] = self.fused(logits.amax(1), features)
         return scored
