@@ -14,7 +14,7 @@ unknown = []  # Classes that training never sees.
 
 size = (512, 288)  # Frames are fitted into this, whichever way up they are.
 crop = 0.6  # The student sees this share of a frame's width and height.
-iters = 2800
+iters = 3600
 burn_in = 600  # Steps on labels alone, before the teacher teaches.
 batch = dict(burn_in=8, labelled=2, unlabelled=3)  # Frames a step, on each GPU.
 lr = 0.001
@@ -63,6 +63,7 @@ model = dict(
     detector=detector,
     decoding=dict(quality=True, nms_iou=0.4, vote_iou=0.6),
     threshold=dict(type="AdaptiveThresholds", keep=0.4, doubt=1.5),
+    trusted_boxes=150,  # A class with fewer labelled boxes learns less from the teacher, in proportion.
     unsup_weight=1.0,
     unsup_box_weight=1.0,
     regress_pseudo_boxes=True,

@@ -29,7 +29,7 @@ class Budget(NamedTuple):
     workers: int
 
 
-CPU, GPU = Budget(4000, 2200, 512 * 288, 1), Budget(16000, 12000, 640 * 360, 4)
+CPU, GPU = Budget(4000, 3000, 512 * 288, 1), Budget(16000, 12000, 640 * 360, 4)
 
 
 def init(

@@ -66,12 +66,18 @@ def around_origin(distances: Tensor) -> Tensor:
 
 
 def dense_losses(
-    head: FCOSHead, dense: Dense, targets: Targets, regress: bool = True, uncertainty: bool = True
+    head: FCOSHead,
+    dense: Dense,
+    targets: Targets,
+    regress: bool = True,
+    uncertainty: bool = True,
+    trust: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """FCOS's three losses, through the head's own loss modules, and the uncertainty loss if there are sigmas.
 
     With N positives and centerness targets c, the class and centerness terms are divided by N and the box term is
     the c-weighted mean. N and the sum of c are averaged over ranks. The uncertainty term is this rank's mean.
+    `trust` (K,) scales each class's part of the class term, on objects and on background alike.
     """
     labels, goal = targets.labels.flatten(), targets.distances.flatten(0, 1)
     positive = labels >= 0
@@ -91,6 +97,8 @@ def dense_losses(
         quality = iou
     classes = one_hot(labels, head.num_classes)
     counted = (labels != IGNORED).float()
+    if trust is not None:
+        counted = counted[:, None] * trust
     focal = head.loss_cls(dense.logits.flatten(0, 1), classes, counted, reduction_override="sum")
     centred = head.loss_centerness(dense.centerness.reshape(-1, 1), quality[:, None], reduction_override="none")
     losses = dict(loss_cls=focal / count, loss_centerness=(centred[:, 0] * positive).sum() / count)

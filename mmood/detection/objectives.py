@@ -29,6 +29,7 @@ class FCOSObjective:
     regress: bool
     decoding: Decoding
     listening: Listening | None = None
+    trust: Tensor | None = None
 
     def pseudo_boxes(self, teacher: SingleStageDetector, inputs: Tensor, floor: float) -> list[Boxes]:
         """The best boxes; for the uncertainty rule, also the best by sqrt(class score * (1 - sigma))."""
@@ -64,7 +65,7 @@ class FCOSObjective:
             extra = self._listen(
                 unlabelled, sides, self.listening.sides(unlabelled, sides, pseudo[1]), sides.labels >= 0
             )
-        return supervised, dense_losses(head, unlabelled, targets, self.regress, uncertainty=False) | extra
+        return supervised, dense_losses(head, unlabelled, targets, self.regress, False, self.trust) | extra
 
     @staticmethod
     def _listen(student: Dense, targets: Any, selected: Tensor, offered: Tensor) -> Terms:

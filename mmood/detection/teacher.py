@@ -1,7 +1,7 @@
 """Unbiased Teacher v2 (Liu, Ma and Kira, CVPR 2022) around a stock single-stage detector."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from mmood.errors import InputError
 from .augmentation import StrongAugmentation
 from .batches import ViewPreprocessor
 from .boxes import Boxes, join, one_hot
-from .objectives import Terms, objective_for
+from .objectives import FCOSObjective, Terms, objective_for
 from .pseudo_labels import Decoding, FixedThreshold
 
 BOX_TERMS = ("loss_bbox", "loss_uncertainty", "loss_sides")
@@ -45,6 +45,8 @@ class UnbiasedTeacherV2(SemiBaseDetector):
         unlabelled_views: How many strong views of each unlabelled frame the student sees. Where they are small crops,
             several share the cost of the teacher's pass.
         harder: Options of `StrongAugmentation` that differ for unlabelled frames.
+        trusted_boxes: For FCOS, a class with n labelled boxes counts min(1, n / trusted_boxes) in C_u. From fewer,
+            the teacher misses most of its objects, and would teach the student that they are background.
     """
 
     pseudo_counts: Tensor
@@ -64,6 +66,7 @@ class UnbiasedTeacherV2(SemiBaseDetector):
         decoding: dict[str, Any] | None = None,
         unlabelled_views: int = 1,
         harder: dict[str, Any] | None = None,
+        trusted_boxes: int | None = None,
     ) -> None:
         options = dict(data_preprocessor or detector.get("data_preprocessor") or {})
         if (kind := options.pop("type", "DetDataPreprocessor")) not in (
@@ -82,11 +85,18 @@ class UnbiasedTeacherV2(SemiBaseDetector):
             )
         self.labelled_views, self.unsup_weight, self.unsup_box_weight = labelled_views, unsup_weight, unsup_box_weight
         self.num_classes, self.unlabelled_views = self.student.bbox_head.num_classes, unlabelled_views
+        self.trusted_boxes = trusted_boxes
         if isinstance(threshold, dict):
             self.select = MODELS.build(threshold, default_args=dict(num_classes=self.num_classes))
         else:
             self.select = FixedThreshold(threshold)
         self.register_buffer("pseudo_counts", torch.zeros(self.num_classes), persistent=False)
+
+    def set_class_counts(self, counts: Mapping[str, float], images: int, device: torch.device) -> None:
+        if self.trusted_boxes and isinstance(self.objective, FCOSObjective):
+            self.objective.trust = (torch.tensor(list(counts.values()), device=device) / self.trusted_boxes).clamp(
+                max=1
+            )
 
     def init_weights(self) -> None:
         backbone = self.student.backbone

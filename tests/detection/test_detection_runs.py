@@ -123,8 +123,8 @@ def test_burn_in_grows_with_the_labels(root, tmp_path):
         return cfg.train_dataloader.batch_sampler.burn_in, cfg.train_cfg.max_iters
 
     frames = len(json.loads((root / "train.json").read_text())["images"])
-    assert schedule() == (40 * frames, 40 * frames + 2200)
-    assert schedule(fraction=0.25) == schedule(fraction=0.25, supervised=True) == (600, 2800)
+    assert schedule() == (40 * frames, 40 * frames + 3000)
+    assert schedule(fraction=0.25) == schedule(fraction=0.25, supervised=True) == (600, 3600)
     assert schedule(fraction=0.25, iters=140) == (30, 140)
 
 

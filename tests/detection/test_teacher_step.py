@@ -121,6 +121,20 @@ def test_the_total_loss_is_weighted_as_published():
     assert {name: 2 * mixed[name].item() for name in alone} == pytest.approx({k: v.item() for k, v in alone.items()})
 
 
+def test_a_class_with_few_labels_learns_less_from_the_teacher():
+    model, batch = teacher(strong=UNCHANGED, trusted_boxes=100), random_batch(2, 2)
+
+    def pull_on_each_class(term):
+        terms = model(**model.data_preprocessor(batch, True), mode="loss")
+        return torch.autograd.grad(terms[term], model.student.bbox_head.conv_cls.bias)[0]
+
+    model.set_class_counts(dict(common=100, rare=100, absent=100), 10, torch.device("cpu"))
+    labelled, unlabelled = map(pull_on_each_class, ("loss_cls", "unsup_loss_cls"))
+    model.set_class_counts(dict(common=400, rare=25, absent=0), 10, torch.device("cpu"))
+    assert (pull_on_each_class("unsup_loss_cls") / unlabelled).tolist() == pytest.approx([1, 0.25, 0])
+    torch.testing.assert_close(pull_on_each_class("loss_cls"), labelled)
+
+
 @pytest.mark.parametrize("rule", ["uncertainty", "score"])
 def test_the_stock_head_is_a_student_without_a_regression_term(rule):
     terms = step(teacher(head_config("FCOSHead", norm_on_bbox=True), rule), random_batch(1, 2))
