@@ -40,6 +40,7 @@ def _warm_up(side: Side) -> None:
     global _work
     _work = side()
     _work()
+    _work()
 
 
 def _measure(device: str) -> tuple[float, float]:
