@@ -1,6 +1,7 @@
 """Running the convolutions of any network the fastest way. Its layers and weights stay what they are."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,14 @@ def _channels_first(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 def _float32_to_learn(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     """As autocast does on a GPU. On a CPU, group normalisation's backward pass is several times slower in bf16."""
     return inputs[0].float() if inputs[0].requires_grad and inputs[0].dtype == torch.bfloat16 else inputs[0]
+
+
+def _strided(layer: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """On a map smaller than the kernel, oneDNN's bf16 weight gradient of a strided layer is garbage."""
+    if images.is_cpu and torch.is_grad_enabled() and min(images.shape[-2:]) < max(layer.kernel_size):
+        with torch.autocast("cpu", enabled=False):
+            return type(layer)._conv_forward(layer, images.to(weight.dtype), weight, bias)
+    return type(layer)._conv_forward(layer, images, weight, bias)
 
 
 @dataclass
@@ -79,4 +88,6 @@ def speed_up(model: nn.Module, constant: bool = False) -> nn.Module:
         if avx2 and shape == (nn.Conv2d, (3, 3), (1, 1), (1, 1), 1, "zeros"):
             # Both `forward` and mmengine's folding of frozen normalisation go through this method.
             vars(layer)["_conv_forward"] = ThreeByThree(layer.stride, constant)
+        elif layer.stride != (1, 1) and not constant:
+            vars(layer)["_conv_forward"] = partial(_strided, layer)
     return model

@@ -63,6 +63,18 @@ def test_a_constant_layer_keeps_its_transformed_weight_and_still_gives_gradients
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("size", [(1, 1), (1, 4), (2, 2), (3, 3), (5, 4)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_small_maps_have_the_right_weight_gradient_in_bf16(size, stride):
+    torch.manual_seed(0)
+    stock, images = nn.Conv2d(64, 8, 3, stride, 1), torch.randn(6, 64, *size)
+    fast = copy.deepcopy(convolutions.speed_up(copy.deepcopy(stock)))
+    stock(images).sum().backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        fast(images).sum().backward()
+    torch.testing.assert_close(fast.weight.grad, stock.weight.grad, rtol=0.02, atol=0.2)
+
+
 def test_group_normalisation_learns_in_float32_and_predicts_in_bf16():
     layer, images = convolutions.speed_up(nn.GroupNorm(2, 4)), torch.randn(2, 4, 3, 3).bfloat16()
     assert layer(images).dtype == torch.bfloat16
