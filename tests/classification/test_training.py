@@ -22,7 +22,7 @@ def test_init_and_train_learn_and_report(tmp_path):
     names = ["<script>alert(1)</script>".replace("/", ""), "{{ fileDirname }}'\"\\", "写真"]
     folder = save_folders(tmp_path / "my photos", *coloured(150), names)
     ood = {"<b>$noise$": "uniform:30"}
-    summary = classify.init(folder, tmp_path / "c.py", ood=ood, unknown=["写真"], epochs=8, backbone="tiny")
+    summary = classify.init(folder, tmp_path / "c.py", ood=ood, unknown=["写真"], epochs=20, backbone="tiny")
     assert re.search(r"\(all\) +90 +10\n\(OOD: unknown\) +5", summary)
     assert load_config(tmp_path / "c.py").classes == names[:2]
     train(tmp_path / "c.py", tmp_path / "run")

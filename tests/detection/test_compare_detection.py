@@ -23,7 +23,7 @@ def test_the_comparison_runs_once_and_prints_its_table(tmp_path, capsys):
         (tmp_path / f"labels/bdd100k_labels_images_{split}.json").write_text(json.dumps(frames))
     main = runpy.run_path(str(ROOT / "tools/compare_detection.py"))["main"]
     command = (
-        f"--data {tmp_path} --out {tmp_path}/out --fractions 0.5 0.75 --iters 5 --backbone tiny --format csv".split()
+        f"--data {tmp_path} --out {tmp_path}/out --fractions 0.5 0.75 --iters 6 --backbone tiny --format csv".split()
     )
     command += ["--cfg-options", "train_dataloader.num_workers=0", "val_dataloader.num_workers=0"]
     names = ["both_50_seed0", "supervised_50_seed0", "recommended_50_seed0"]

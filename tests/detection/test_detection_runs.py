@@ -125,7 +125,7 @@ def test_burn_in_grows_with_the_labels(root, tmp_path):
     frames = len(json.loads((root / "train.json").read_text())["images"])
     assert schedule() == (40 * frames, 40 * frames + 3000)
     assert schedule(fraction=0.25) == schedule(fraction=0.25, supervised=True) == (600, 3600)
-    assert schedule(fraction=0.25, iters=140) == (30, 140)
+    assert schedule(fraction=0.25, iters=120) == (20, 120)
 
 
 def test_init_refuses_what_would_spoil_a_run(root, tmp_path):
