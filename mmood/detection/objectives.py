@@ -65,7 +65,8 @@ class FCOSObjective:
             extra = self._listen(
                 unlabelled, sides, self.listening.sides(unlabelled, sides, pseudo[1]), sides.labels >= 0
             )
-        return supervised, dense_losses(head, unlabelled, targets, self.regress, False, self.trust) | extra
+        taught = dense_losses(head, unlabelled, targets, self.regress, uncertainty=False, trust=self.trust)
+        return supervised, taught | extra
 
     @staticmethod
     def _listen(student: Dense, targets: Any, selected: Tensor, offered: Tensor) -> Terms:

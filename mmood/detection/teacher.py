@@ -94,9 +94,8 @@ class UnbiasedTeacherV2(SemiBaseDetector):
 
     def set_class_counts(self, counts: Mapping[str, float], images: int, device: torch.device) -> None:
         if self.trusted_boxes and isinstance(self.objective, FCOSObjective):
-            self.objective.trust = (torch.tensor(list(counts.values()), device=device) / self.trusted_boxes).clamp(
-                max=1
-            )
+            boxes = torch.tensor(list(counts.values()), device=device)
+            self.objective.trust = (boxes / self.trusted_boxes).clamp(max=1)
 
     def init_weights(self) -> None:
         backbone = self.student.backbone
