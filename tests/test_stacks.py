@@ -2,6 +2,7 @@
 
 import sys
 
+import mmpretrain
 import pytest
 from toy import run, save_npz
 
@@ -25,3 +26,14 @@ def test_a_job_needs_only_its_own_package(tmp_path, job, hidden, refused):
 def test_without_any_mm_package_the_message_says_what_to_install():
     printed = without(["mmengine"], ["train", "c.py"], ["demo"], ["predict", "bundle", "images"])
     assert printed.endswith("[1, 1, 1]\n") and printed.count('pip install ".[standalone]"') == 3
+
+
+@pytest.mark.skipif(mmpretrain.__version__ != "1.2.0", reason="the forks have their own imports")
+def test_a_transformers_that_breaks_mmpretrains_import_does_not_break_ours(tmp_path):
+    for folder in ("transformers", "transformers-5.0.0.dist-info"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "transformers-5.0.0.dist-info/METADATA").write_text("Name: transformers\nVersion: 5.0.0\n")
+    (tmp_path / "transformers/__init__.py").touch()
+    (tmp_path / "transformers/modeling_utils.py").write_text("class PreTrainedModel: ...\n")
+    program = "import mmood.plugins, mmpretrain.models as m; print(m.ResNet.__name__, hasattr(m, 'BlipCaption'))"
+    assert run(sys.executable, "-c", program, PYTHONPATH=str(tmp_path)) == "ResNet False\n"

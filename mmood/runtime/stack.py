@@ -24,6 +24,16 @@ def require(package: str) -> None:
         ) from error
 
 
+def drop_broken_multimodal() -> None:
+    """Beside a recent transformers, mmpretrain 1.2's multi-modal models fail on import, and take all others along."""
+    if import_module("mmpretrain").__version__.startswith(("1.1.", "1.2.")):
+        options = vars(import_module("mmpretrain.utils.dependency"))
+        if options["WITH_MULTIMODAL"]:
+            options["WITH_MULTIMODAL"] = hasattr(import_module("transformers.modeling_utils"), "prune_linear_layer")
+
+
 require("mmengine")
 for _package in filter(installed, ("mmdet", "mmpretrain")):
     require(_package)
+if installed("mmpretrain"):
+    drop_broken_multimodal()
