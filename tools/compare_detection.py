@@ -36,7 +36,7 @@ PAPER = dict(plain=(13.37, 23.33), utv2=(21.23, 28.52), cwfl=(19.54, 28.80), pas
 # `plain` is the paper's supervised row, and `supervised` the recipe's own baseline.
 FIRST, SECOND = (*PAPER, "supervised", "recommended"), ("utv2", "both", "supervised", "recommended")
 BASELINES = dict(utv2="plain", recommended="supervised")
-SHOWN = (100, 400, 700)  # Validation frames for the picture.
+SHOWN = (250, 400, 700)  # Validation frames for the picture.
 
 
 def split(data: Path, name: str) -> tuple[Path, Path]:
@@ -155,7 +155,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data/bdd100k"), help="holds images/100k and labels")
     parser.add_argument("--out", type=Path, default=Path("work_dirs/compare_detection"), help="holds each run's folder")
-    parser.add_argument("--fractions", type=float, nargs=2, default=[0.005, 0.03], metavar="F")
+    parser.add_argument("--fractions", type=float, nargs=2, default=[0.005, 0.02], metavar="F")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--only", nargs="+", default=["*"], metavar="RUN", help="names or patterns: 'utv2_0.5_*'")
     parser.add_argument("--iters", type=int, help="default: those of `mmood init detect`")

@@ -8,6 +8,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from mmengine.config import DictAction
+
 from mmood.apis.classify import init
 from mmood.apis.compare import run_missing
 from mmood.apis.table import Runs, render, spread
@@ -67,6 +69,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--backbone", help="as for `mmood init classify`")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=["*"], metavar="RUN", help="names or patterns: 'cifar10_*_seed0'")
+    parser.add_argument("--cfg-options", nargs="+", action=DictAction, default={}, help="for every run")
     parser.add_argument("--out", default="work_dirs/compare_rotation", help="holds a folder for each run")
     args = parser.parse_args(argv)
     runs = {}
@@ -79,7 +82,7 @@ def main(argv: list[str] | None = None) -> None:
                     if not config.exists():
                         init(out=config, epochs=args.epochs, backbone=args.backbone, **sets)
                     options = as_published(config, method) if method in HEADS else {}
-                    runs[name] = config, options | {"randomness.seed": seed}
+                    runs[name] = config, options | {"randomness.seed": seed} | args.cfg_options
     print(comparison(run_missing(runs, args.out)))
 
 
