@@ -17,7 +17,7 @@ AREAS = ("classification", "detection", "density", "alarm")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)} (default: all)")
+    parser.add_argument("areas", nargs="*", metavar="AREA", help=f"compiled, or by default {', '.join(AREAS)}")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     results = {}

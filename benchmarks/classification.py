@@ -20,7 +20,7 @@ from .training import stock_config, training_row
 CASES: dict[str, Any] = {
     "ResNet-18, 32 px": ("resnet/resnet18_8xb16_cifar10.py", None, 512, (128, 1), (128, 40)),
     "WRN-28-10, 32 px": ("resnet/resnet18_8xb16_cifar10.py", dict(type="WideResNetCIFAR"), 640, (16, 1), (128, 15)),
-    "ResNet-50, 224 px": ("resnet/resnet50_8xb32_in1k.py", None, 2048, (16, 1), (128, 10)),
+    "ResNet-50, 224 px": ("resnet/resnet50_8xb32_in1k.py", None, 2048, (16, 1), (128, 20)),
 }
 
 
@@ -42,14 +42,15 @@ def _write_images(folder: Path) -> None:
         Image.fromarray(image).resize((500, 375)).save(folder / f"large/{number % 10}/{number}.jpg", quality=90)
 
 
-def rows(device: str) -> Iterator[Row]:
+def rows(device: str, compiled: bool = False) -> Iterator[Row]:
     with TemporaryDirectory() as scratch:
         _write_images(Path(scratch))
         for name, case in CASES.items():
-            yield _row(Path(scratch), device, name, *case)
+            yield _row(Path(scratch), device, compiled, name, *case)
 
 
-def _row(folder: Path, device: str, name: str, base: str, backbone: Any, features: int, *sizes: Any) -> Row:
+def _row(folder: Path, device: str, compiled: bool, name: str, *case: Any) -> Row:
+    base, backbone, features, *sizes = case
     batch, steps = sizes[device == "cuda"]
     stock, ours = stock_config("mmpretrain", base), Config.fromfile(CONFIGS / "rotation/joint_resnet18_cifar10.py")
     pipeline = stock.train_dataloader.dataset.pipeline
@@ -72,4 +73,6 @@ def _row(folder: Path, device: str, name: str, base: str, backbone: Any, feature
         cfg.train_dataloader.batch_size = batch
         cfg.optim_wrapper.optimizer.lr = 1e-3  # The images are noise; this keeps the loss finite.
     stock.custom_imports = dict(imports=[__name__])
+    if compiled:
+        ours.custom_hooks, name = [*ours.get("custom_hooks", []), dict(type="CompileBackboneHook")], f"{name}, compiled"
     return training_row(f"Joint classifier, {name}", ours, stock, folder, device, steps)

@@ -20,7 +20,7 @@ from .training import stock_config, training_row
 
 # Depth, frame size, and for a CPU and a GPU: the head's width and depth, labelled frames a step, and steps a call.
 CASES: dict[str, Any] = {
-    "ResNet-18, 512x288": (18, (512, 288), (64, 2, 4, 1), (64, 2, 8, 12)),
+    "ResNet-18, 512x288": (18, (512, 288), (64, 2, 4, 1), (64, 2, 8, 16)),
     "ResNet-50, 1280x720": (50, (1280, 720), (64, 2, 1, 1), (256, 4, 8, 4)),
 }
 CLASSES = [f"class {number}" for number in range(9)]

@@ -5,6 +5,7 @@ Each side has a process of its own, so that neither gains from the other's heap 
 
 import gc
 import multiprocessing
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -38,6 +39,8 @@ class Row:
 
 def _warm_up(side: Side) -> None:
     global _work
+    multiprocessing.set_start_method("fork", force=True)  # For loader workers, as in a program of its own.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK")
     _work = side()
     _work()
     _work()
@@ -60,8 +63,9 @@ def _measure(device: str) -> tuple[float, float]:
 def compare(row: Row, device: str) -> dict[str, float]:
     """The median over repeats of the peer's time divided by ours, with its range."""
     equal = row.same_precision or (row.ours, row.peer)
-    context = multiprocessing.get_context("spawn" if device == "cuda" else "forkserver")  # CUDA survives no fork.
-    context.set_forkserver_preload(["benchmarks.training"])
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Imports must not start CUDA, which survives no fork.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.alarm"])
     with ExitStack() as stack:
         processes = {
             side: stack.enter_context(ProcessPoolExecutor(1, context)) for side in {row.ours, row.peer, *equal}

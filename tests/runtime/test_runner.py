@@ -180,6 +180,17 @@ def test_a_gpu_run_learns_and_resumes(config, tmp_path, dtype):
     assert metrics(tmp_path / "whole")["accuracy/top1"] == metrics(tmp_path / "resumed")["accuracy/top1"] == 100
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_a_compiled_backbone_learns_the_same_weights(config, tmp_path, accumulated):
+    options = {"optim_wrapper.dtype": "float32", "optim_wrapper.accumulative_counts": accumulated}
+    plain = train(config, tmp_path / "plain", options)
+    hooks = [*plain.cfg.custom_hooks, dict(type="CompileBackboneHook")]
+    compiled = train(config, tmp_path / "compiled", options | dict(custom_hooks=hooks))
+    weights = (runner.model.backbone.state_dict() for runner in (compiled, plain))
+    torch.testing.assert_close(*weights, rtol=0.02, atol=0.02)
+
+
 def test_code_in_pretrained_weights_is_refused_and_not_run(config, tmp_path):
     class MakesFolder:
         def __reduce__(self):
