@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from mmengine.config import DictAction
 from mmengine.dataset import pseudo_collate
+from mmengine.registry import DATASETS
 from PIL import Image
 
 from mmood.apis import detect
@@ -23,7 +24,6 @@ from mmood.apis.compare import run_missing
 from mmood.apis.table import Runs, render, spread
 from mmood.apis.train import load_config, train
 from mmood.data.images import read_image
-from mmood.detection import BoxDataset
 from mmood.detection.drawing import draw_boxes
 from mmood.detection.labels import bdd100k, read_labels
 from mmood.detection.plain import build_detector, detector_config, teacher_weights
@@ -122,7 +122,7 @@ def draw_frames(config: Path, work_dir: Path, min_score: float = 0.25) -> None:
     """Leave the last checkpoint's boxes on a few validation frames in `frames.jpg`, one above the other."""
     cfg, checkpoint = load_config(config), str(latest_checkpoint(work_dir))
     detector = build_detector(detector_config(cfg.model), teacher_weights(read_checkpoint(checkpoint)), checkpoint)
-    dataset, pictures = BoxDataset(**{key: value for key, value in cfg.val_set.items() if key != "type"}), []
+    dataset, pictures = DATASETS.build(dict(cfg.val_set, _scope_="mmdet")), []
     for sample in detector.test_step(pseudo_collate([dataset[index % len(dataset)] for index in SHOWN])):
         found = sample.pred_instances[sample.pred_instances.scores >= min_score]
         pixels = np.array(Image.fromarray(read_image(sample.img_path)).reduce(2))

@@ -2,6 +2,7 @@ import json
 import runpy
 
 import numpy as np
+from mmengine.registry import DefaultScope
 from PIL import Image
 from toy import ROOT
 
@@ -28,6 +29,10 @@ def test_the_comparison_runs_once_and_prints_its_table(tmp_path, capsys):
     command += ["--cfg-options", "train_dataloader.num_workers=0", "val_dataloader.num_workers=0"]
     names = ["both_50_seed0", "supervised_50_seed0", "recommended_50_seed0"]
     main([*command, "--only", *names])
+    for picture in ("side_by_side.jpg", "recommended_50_seed0/frames.jpg"):
+        (tmp_path / "out" / picture).unlink()
+    with DefaultScope.overwrite_default_scope("mmengine"):  # As in a new process, where no run has set the scope.
+        main([*command, "--only", *names])
     assert Image.open(tmp_path / "out/side_by_side.jpg").size == (64, 72)
     logs = [next((tmp_path / "out" / name).glob("*/*.log")).read_text() for name in names]
     assert ["resumed epoch: 0, iter: 1" in log for log in logs] == [False, True, True]  # One burn-in for the pair.
