@@ -42,7 +42,11 @@ _ALLOWED: dict[str, Any] = {
 
 
 class _Unpickler(pickle.Unpickler):
-    """The same allow-list for torch before 2.6, whose `weights_only` is neither extensible nor safe."""
+    """The same allow-list where `weights_only` cannot serve.
+
+    Before torch 2.6 it is neither extensible nor safe. Recent torch refuses it for the format from before zip files,
+    in which OpenMMLab publishes its models.
+    """
 
     allowed = _ALLOWED | {
         "_codecs.encode": codecs.encode,
@@ -61,11 +65,33 @@ class _Unpickler(pickle.Unpickler):
             raise pickle.UnpicklingError(f"GLOBAL {path}")
         return self.allowed[path]
 
+    def load(self) -> Any:
+        """That format can also hold a module's source, which torch may write to a file."""
+        from_torch: Any = getattr(self, "persistent_load", None)
+
+        def storage(saved: Any) -> Any:
+            if saved[0] != "storage":
+                raise pickle.UnpicklingError("GLOBAL torch.nn.Module")
+            return from_torch(saved)
+
+        self.persistent_load = storage  # type: ignore[method-assign, assignment]
+        return super().load()
+
 
 RESTRICTED_PICKLE = SimpleNamespace(
     __name__=__name__, Unpickler=_Unpickler, load=lambda file, **options: _Unpickler(file, **options).load()
 )
 TORCH_LOADS_SAFELY = torch.__version__ >= "2.6"
+UNREADABLE = (
+    pickle.UnpicklingError,
+    zipfile.BadZipFile,
+    SafetensorError,
+    RuntimeError,
+    EOFError,
+    OSError,
+    LookupError,
+    ValueError,
+)
 
 
 def _allow() -> None:
@@ -78,10 +104,12 @@ if TORCH_LOADS_SAFELY:  # This lets the plain Runner and the stock inferencers r
 
 
 def _unpickle(file: Path) -> Any:
-    if TORCH_LOADS_SAFELY:
-        _allow()  # Any `safe_globals` block, as in the forks' loader, takes the entries that it shares with it.
-        return torch.load(file, map_location="cpu", weights_only=True)
-    if zipfile.is_zipfile(file):
+    with file.open("rb") as stream:
+        zipped = stream.read(4) == b"PK\x03\x04"  # As torch decides it.
+    if zipped:
+        if TORCH_LOADS_SAFELY:
+            _allow()  # Any `safe_globals` block, as in the forks' loader, takes the entries that it shares with it.
+            return torch.load(file, map_location="cpu", weights_only=True)
         with zipfile.ZipFile(file) as archive:
             if any(name.endswith("constants.pkl") for name in archive.namelist()):
                 raise pickle.UnpicklingError("GLOBAL TorchScript")
@@ -131,7 +159,7 @@ def read_checkpoint(source: str | Path, map_location: Any = None) -> dict[str, A
         raise InputError(f"The checkpoint {source} does not exist. Check the path.")
     try:
         checkpoint = load_file(file) if file.suffix == ".safetensors" else _unpickle(file)
-    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
+    except UNREADABLE as error:
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             raise InputError(
                 f"{source} was refused: it holds {found[1]}, which could run code. "

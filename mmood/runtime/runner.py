@@ -11,7 +11,7 @@ from mmengine.device import get_device
 from mmengine.dist import is_distributed, master_only
 from mmengine.model import is_model_wrapper, revert_sync_batchnorm
 from mmengine.registry import RUNNERS
-from mmengine.runner import Runner
+from mmengine.runner import CheckpointLoader, Runner
 from torch import nn
 
 from mmood.errors import InputError
@@ -85,13 +85,13 @@ class OODRunner(Runner):
         super().register_default_hooks({name: hook for name, hook in merged.items() if hook or name not in dropped})
 
     def _init_model_weights(self) -> None:
-        # On old torch and on the forks `init_cfg` unpickles anything, so its files are read safely first.
+        # mmengine's own reader unpickles anything on old torch and on the forks, and fails on old files on new torch.
         for module in self.model.modules():
             init_cfg = getattr(module, "init_cfg", None) or []
             for entry in [init_cfg] if isinstance(init_cfg, dict) else init_cfg:
                 source = str(entry.get("checkpoint") or "")
                 if source and "://" not in source:
-                    read_checkpoint(source)
+                    CheckpointLoader.register_scheme(f"{re.escape(source)}$", read_checkpoint, force=True)
         super()._init_model_weights()
 
     def load_or_resume(self) -> None:

@@ -24,11 +24,11 @@ class Calls:
         return self.call
 
 
-def test_what_mmengine_stores_is_read_back(tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_what_mmengine_stores_is_read_back(tmp_path, zipped):
     history = HistoryBuffer([1.0, 3.0], [1, 1])
-    torch.save(
-        dict(history=history, scalar=np.float32(2), array=np.arange(3), weights=torch.ones(2)), tmp_path / "a.pth"
-    )
+    stored = dict(history=history, scalar=np.float32(2), array=np.arange(3), weights=torch.ones(2))
+    torch.save(stored, tmp_path / "a.pth", _use_new_zipfile_serialization=zipped)
     found = read_checkpoint(tmp_path / "a.pth")
     assert found["history"].mean() == 2
     assert found["scalar"] == 2 and found["array"].tolist() == [0, 1, 2] and found["weights"].tolist() == [1, 1]
@@ -59,9 +59,22 @@ def test_the_unpickler_for_old_torch_has_the_same_limits(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_modules_source_in_an_old_file_is_refused(tmp_path):
+    class WithSource(pickle.Pickler):
+        def persistent_id(self, value):
+            return ("module", HistoryBuffer, "history.py", "source") if value is ... else None
+
+    with (tmp_path / "old.pth").open("wb") as file:
+        for part in (torch.serialization.MAGIC_NUMBER, torch.serialization.PROTOCOL_VERSION, {}, dict(model=...), []):
+            WithSource(file, protocol=2).dump(part)
+    with pytest.raises(InputError, match="old.pth was refused: it holds torch.nn.Module"):
+        read_checkpoint(tmp_path / "old.pth")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("keep", [0, 10, 400])
-def test_a_cut_file_is_named(tmp_path, keep):
-    torch.save(dict(weights=torch.ones(500)), tmp_path / "cut.pth")
+def test_a_cut_file_is_named(tmp_path, keep, zipped):
+    torch.save(dict(weights=torch.ones(500)), tmp_path / "cut.pth", _use_new_zipfile_serialization=zipped)
     (tmp_path / "cut.pth").write_bytes((tmp_path / "cut.pth").read_bytes()[:keep])
     with pytest.raises(InputError, match="cut.pth is not a checkpoint, or is cut short"):
         read_checkpoint(tmp_path / "cut.pth")

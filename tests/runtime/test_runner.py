@@ -191,6 +191,15 @@ def test_a_compiled_backbone_learns_the_same_weights(config, tmp_path, accumulat
     torch.testing.assert_close(*weights, rtol=0.02, atol=0.02)
 
 
+def test_pretrained_weights_may_be_in_the_model_zoos_old_format(config, finished, tmp_path):
+    weights = read_checkpoint(finished)["state_dict"]
+    torch.save(dict(state_dict=weights), tmp_path / "zoo (1).pth", _use_new_zipfile_serialization=False)
+    start = dict(type="Pretrained", checkpoint=f"{tmp_path}/zoo (1).pth", prefix="backbone")
+    runner = train(config, tmp_path, {"model.backbone.init_cfg": start, "optim_wrapper.optimizer.lr": 0})
+    for name, weight in runner.model.backbone.named_parameters(prefix="backbone"):
+        assert torch.equal(weight.cpu(), weights[name])
+
+
 def test_code_in_pretrained_weights_is_refused_and_not_run(config, tmp_path):
     class MakesFolder:
         def __reduce__(self):
