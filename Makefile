@@ -2,14 +2,15 @@
 PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 PYTEST := -m pytest -q -n 2 --dist loadfile
-PACKAGE := requirements.txt pyproject.toml setup.py
+PACKAGE := requirements.txt pyproject.toml setup.py .python-version
+BASE_PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 
 .PHONY: install demo test lint test-stacks test-classic test-forks bench gpu-check
 
 install: $(SETUP)
 
 .venv/installed: $(PACKAGE)
-	python3 -m venv .venv
+	$(BASE_PYTHON) -m venv --clear .venv
 	.venv/bin/python -m pip install -r requirements.txt
 	touch $@
 
@@ -46,7 +47,7 @@ test-classic test-forks: test-%: .venv-%/installed
 	touch $@
 
 .venv-forks/installed: $(PACKAGE)
-	python3 -m venv .venv-forks
+	$(BASE_PYTHON) -m venv --clear .venv-forks
 	.venv-forks/bin/python -m pip install \
 		onedl-mmengine onedl-mmcv onedl-mmdetection onedl-mmpretrain -e '.[onnx,test]'
 	touch $@

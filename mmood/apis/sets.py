@@ -78,8 +78,10 @@ def survey(
     check_pair(training, testing)
 
     counts = [np.bincount(s.labels[s.labels >= 0], minlength=len(classes)).tolist() for s in (training, testing)]
-    sample = np.random.default_rng(0).permutation(len(training))[: 8 * PROBES]
-    pixels = np.stack([training.image(i) if training.cache is None else training.cache[i] for i in sample])
+    sample = np.random.default_rng(0).permutation(len(training))[: 8 * PROBES].tolist()
+    pixels = (
+        np.stack([training.image(i) for i in sample]) if training.cache is None else np.asarray(training.cache[sample])
+    )
     rows = [*zip(classes, *counts), ("(all)", len(training), testing.sets[ID])]
     rows += [(f"(OOD: {name})", "", count) for name, count in testing.sets.items() if name != ID]
     return Survey(

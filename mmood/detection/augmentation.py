@@ -151,7 +151,8 @@ class StrongAugmentation:
     def _recolour(self, rng: np.random.Generator, views: Tensor) -> Tensor:
         count = len(views)
         jittered = rng.random(count) < self.jitter
-        brightness, contrast, saturation = 1 + jittered * rng.uniform(-self.strength, self.strength, (3, count))
+        factors = rng.uniform(-self.strength, self.strength, (3, count))
+        brightness, contrast, saturation = (1 + jittered * factor for factor in factors)
         hue = jittered * rng.uniform(-self.hue, self.hue, count)
         saturation[rng.random(count) < self.grey] = 0
         colours = np.stack([colour_matrix(*pair) for pair in zip(saturation, hue)])

@@ -1,5 +1,6 @@
 """Which OpenMMLab packages are installed, and what to do when they are not."""
 
+import pkgutil
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -32,6 +33,8 @@ def drop_broken_multimodal() -> None:
             options["WITH_MULTIMODAL"] = hasattr(import_module("transformers.modeling_utils"), "prune_linear_layer")
 
 
+# mmengine and mmcv look for the compiled ops with this function, which Python 3.14 no longer has.
+vars(pkgutil).setdefault("find_loader", lambda name: getattr(find_spec(name), "loader", None))
 require("mmengine")
 for _package in filter(installed, ("mmdet", "mmpretrain")):
     require(_package)

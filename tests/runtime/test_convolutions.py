@@ -83,5 +83,6 @@ def test_group_normalisation_learns_in_float32_and_predicts_in_bf16():
 
 def test_an_exported_graph_holds_a_plain_convolution(winograd_calls):
     layer = convolutions.speed_up(nn.Conv2d(128, 128, 3, padding=1))
-    assert "conv" in str(torch.jit.trace(layer, torch.randn(4, 128, 16, 16), check_trace=False).graph)
+    graph, _ = torch.jit._get_trace_graph(layer, torch.randn(4, 128, 16, 16))  # As the ONNX exporter traces.
+    assert "conv" in str(graph)
     assert not winograd_calls

@@ -71,6 +71,7 @@ class ClassCountsHook(Hook):
             if isinstance(metric, BoxAPMetric):
                 rows = [(name, (self.counts or {}).get(name), *result) for name, result in metric.by_class.items()]
                 scored = [ap for *_, ap in rows if ap is not None]
-                rows.append(("all classes", None, None, sum(scored) / len(scored) if scored else None))
-                return [Section("AP by class", table(["Class", "Labelled boxes", "Evaluated boxes", "AP (%)"], rows))]
+                overall = ("all classes", None, None, sum(scored) / len(scored) if scored else None)
+                header = ["Class", "Labelled boxes", "Evaluated boxes", "AP (%)"]
+                return [Section("AP by class", table(header, [*rows, overall]))]
         return []
