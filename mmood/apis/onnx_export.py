@@ -101,14 +101,14 @@ def _describe(file: Path, bundle: Bundle) -> None:
 def export_onnx(bundle: str | Path, out: str | Path, overwrite: bool = False) -> str:
     """Write the graph once onnxruntime has reproduced the bundle's scores with it, and return a summary."""
     refuse_existing(out, overwrite)
-    if not (stack.installed("onnx") and stack.installed("onnxruntime")):
-        raise StackError('Exporting needs onnx and onnxruntime. In a clone of mmood, run: pip install ".[onnx]"')
     loaded = Bundle.read(bundle, "cpu")
     preparation = loaded.spec.preparation
     if loaded.spec.detects or (loaded.scorer.own and "backbone" not in loaded.spec.config) or loaded.score == "odin":
         raise InputError(f"{bundle} holds a detector, a flow or odin. Only classifiers, with any other score, export.")
     if any(type_name(step) == "Normalize" for step in preparation.transforms):
         raise InputError(f"{bundle} normalises in its pipeline. Move that to the model's data_preprocessor.")
+    if not (stack.installed("onnx") and stack.installed("onnxruntime")):
+        raise StackError('Exporting needs onnx and onnxruntime. In a clone of mmood, run: pip install ".[onnx]"')
     channels, height, width = example_batch(preparation)["inputs"].shape[1:]
     try:
         alarm, free = Alarm(loaded, traced_preparation(preparation)), {1: "height", 2: "width"}

@@ -36,6 +36,7 @@ def run_onnx(file, images):
 
 def assert_graph_matches(bundle, images, atol=0):
     pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
     summary = export_onnx(bundle, f"{bundle}.onnx")
     graph, rows = run_onnx(f"{bundle}.onnx", images), mmood.OODInferencer(bundle)(images)
     for key in ("score", "confidence"):
