@@ -4,6 +4,7 @@ import sys
 
 import mmpretrain
 import pytest
+import torch
 from toy import run, save_npz
 
 
@@ -29,6 +30,7 @@ def test_without_any_mm_package_the_message_says_what_to_install():
 
 
 @pytest.mark.skipif(mmpretrain.__version__ != "1.2.0", reason="the forks have their own imports")
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="that torch itself imports more of transformers than is mocked")
 def test_a_transformers_that_breaks_mmpretrains_import_does_not_break_ours(tmp_path):
     for folder in ("transformers", "transformers-5.0.0.dist-info"):
         (tmp_path / folder).mkdir()
