@@ -51,6 +51,12 @@ class OODRunner(Runner):
                 model_wrapper_cfg = {**(model_wrapper_cfg or stock), "device_ids": None}
         return super().wrap_model(model_wrapper_cfg, model)
 
+    @staticmethod
+    def build_dataloader(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataloader, dict) and get_device() == "cpu":  # torch would warn that there is nothing to pin for.
+            dataloader = {**dataloader, "pin_memory": False}
+        return Runner.build_dataloader(dataloader, *args, **kwargs)
+
     def build_train_loop(self, loop: Any) -> Any:
         built = super().build_train_loop(loop)
         if built.max_iters == 0:
