@@ -70,7 +70,8 @@ def compare(row: Row, device: str) -> dict[str, float]:
         processes = {
             side: stack.enter_context(ProcessPoolExecutor(1, context)) for side in {row.ours, row.peer, *equal}
         }
-        for started in [process.submit(_warm_up, side) for side, process in processes.items()]:
+        starts = (process.submit(_warm_up, side) for side, process in processes.items())
+        for started in list(starts) if device == "cuda" else starts:  # On a CPU, their threads would fight for cores.
             started.result()
         turns = [
             {side: process.submit(_measure, device).result() for side, process in processes.items()}
