@@ -11,6 +11,7 @@ from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import urlparse
 
 import numpy as np
 import torch
@@ -169,6 +170,12 @@ def read_checkpoint(source: str | Path, map_location: Any = None) -> dict[str, A
     if not isinstance(checkpoint, dict):
         raise InputError(f"{source} holds a {type(checkpoint).__name__}, not weights. Save the model's state_dict.")
     return checkpoint
+
+
+def read_download(url: str, **options: Any) -> dict[str, Any]:
+    """In place of torch's `load_url`, which unpickles anything. A file that it has cached is not fetched again."""
+    cached = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
+    return read_checkpoint(cached if cached.is_file() else url)
 
 
 def load_weights(model: nn.Module, state_dict: dict[str, Any], source: str | Path) -> None:

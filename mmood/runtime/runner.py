@@ -5,6 +5,7 @@ import re
 from logging import LogRecord
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from mmengine.device import get_device
@@ -16,7 +17,7 @@ from torch import nn
 
 from mmood.errors import InputError
 
-from .checkpoints import latest_checkpoint, load_weights, read_checkpoint
+from .checkpoints import latest_checkpoint, load_weights, read_checkpoint, read_download
 from .convolutions import speed_up
 from .files import atomic
 from .hooks import bare_model
@@ -98,7 +99,8 @@ class OODRunner(Runner):
                 source = str(entry.get("checkpoint") or "")
                 if source and "://" not in source:
                     CheckpointLoader.register_scheme(f"{re.escape(source)}$", read_checkpoint, force=True)
-        super()._init_model_weights()
+        with patch("mmengine.runner.checkpoint.load_url", read_download):  # Also behind names like torchvision://.
+            super()._init_model_weights()
 
     def load_or_resume(self) -> None:
         if self._resume and self._load_from is None and (latest := latest_checkpoint(self.work_dir)):

@@ -2,6 +2,10 @@ import json
 import os
 import shutil
 import sys
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from threading import Thread
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -200,12 +204,41 @@ def test_pretrained_weights_may_be_in_the_model_zoos_old_format(config, finished
         assert torch.equal(weight.cpu(), weights[name])
 
 
-def test_code_in_pretrained_weights_is_refused_and_not_run(config, tmp_path):
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """The address at which `tmp_path` is served, with an empty download cache."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("source", ["{served}/zoo.pth", "open-mmlab://zoo", "{served}/gone/cached.pth?download=1"])
+def test_pretrained_weights_may_be_downloaded_or_in_torchs_cache(config, finished, tmp_path, served, source):
+    weights = read_checkpoint(finished)["state_dict"]
+    (cache := tmp_path / "torch/hub/checkpoints").mkdir(parents=True)
+    for file in (tmp_path / "zoo.pth", cache / "cached.pth"):
+        torch.save(dict(state_dict=weights), file)
+    start = dict(type="Pretrained", checkpoint=source.format(served=served), prefix="backbone")
+    with patch("mmengine.runner.checkpoint.get_external_models", lambda: dict(zoo=f"{served}/zoo.pth")):
+        runner = train(config, tmp_path, {"model.backbone.init_cfg": start, "optim_wrapper.optimizer.lr": 0})
+    for name, weight in runner.model.backbone.named_parameters(prefix="backbone"):
+        assert torch.equal(weight.cpu(), weights[name])
+
+
+@pytest.mark.parametrize("source", ["{folder}/bad.pth", "{served}/bad.pth", "torchvision://bad"])
+def test_code_in_pretrained_weights_is_refused_and_not_run(config, tmp_path, served, source):
     class MakesFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     torch.save(dict(weights=MakesFolder()), tmp_path / "bad.pth")
-    with pytest.raises(InputError, match="bad.pth was refused"):
-        train(config, tmp_path, {"model.backbone.init_cfg": dict(type="Pretrained", checkpoint=f"{tmp_path}/bad.pth")})
+    start = dict(type="Pretrained", checkpoint=source.format(folder=tmp_path, served=served))
+    with (
+        patch("mmengine.runner.checkpoint.get_torchvision_models", lambda: dict(bad=f"{served}/bad.pth")),
+        pytest.raises(InputError, match="bad.pth was refused"),
+    ):
+        train(config, tmp_path, {"model.backbone.init_cfg": start})
     assert not (tmp_path / "ran").exists()
