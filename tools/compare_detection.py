@@ -1,7 +1,8 @@
 """Rerun the comparison of the paper on class imbalance at the scale of `mmood init detect`, beside the paper's figures.
 
 Every row has the recipe's network, optimiser and budget, and is scored at its last checkpoint. Finished runs are
-skipped and broken ones resumed, so the command can be repeated until the table is full.
+skipped and broken ones resumed, so the command can be repeated until the table is full. Another scale needs
+another --out.
 """
 
 import argparse
@@ -20,9 +21,9 @@ from mmengine.registry import DATASETS
 from PIL import Image
 
 from mmood.apis import detect
-from mmood.apis.compare import run_missing
+from mmood.apis.compare import Plan, init_once, pin_options, run_missing
 from mmood.apis.table import Runs, render, spread
-from mmood.apis.train import load_config, train
+from mmood.apis.train import load_config
 from mmood.data.images import read_image
 from mmood.detection.drawing import draw_boxes
 from mmood.detection.labels import bdd100k, read_labels
@@ -86,13 +87,13 @@ def plan(args: argparse.Namespace) -> dict[str, tuple[Path, dict[str, Any]]]:
         for seed in args.seeds
         for method, share in [*rows, ("ceiling", 1.0)]
     }
+    paths = *split(args.data, "train"), *split(args.data, "val")
+    common = dict(zip(("labelled", "images", "val", "val_images"), paths), iters=args.iters, backbone=args.backbone)
     runs = {}
     for name, (method, share, seed) in names.items():
         if any(fnmatch(name, pattern) for pattern in args.only):
             config, alone = args.out / "configs" / f"{name}.py", method in ("plain", "supervised", "ceiling")
-            if not config.exists():
-                sets = *split(args.data, "train"), *split(args.data, "val")
-                detect.init(*sets, config, fraction=share, supervised=alone, iters=args.iters, backbone=args.backbone)
+            init_once(detect.init, config, fraction=share, supervised=alone, **common)
             options = as_published(config, method) if method in PAPER else {}
             options |= {"randomness.seed": seed, "train_dataloader.dataset.labelled.seed": seed}
             runs[name] = (config, options | {"train_cfg.val_interval": 10**9} | args.cfg_options)
@@ -101,7 +102,7 @@ def plan(args: argparse.Namespace) -> dict[str, tuple[Path, dict[str, Any]]]:
     return runs
 
 
-def share_burn_ins(runs: dict[str, tuple[Path, dict[str, Any]]], out: Path) -> None:
+def share_burn_ins(runs: Plan, out: Path) -> None:
     """A teacher's burn-in is the start of its baseline. Where neither has begun, train it once for both to resume."""
     for name, (config, options) in runs.items():
         method, rest = name.split("_", 1)
@@ -111,10 +112,9 @@ def share_burn_ins(runs: dict[str, tuple[Path, dict[str, Any]]], out: Path) -> N
         steps = load_config(config, options).train_dataloader.batch_sampler.burn_in
         if 0 < steps < load_config(*runs[pair[1]]).train_cfg.max_iters:
             unscored = dict.fromkeys(("val_cfg", "val_dataloader", "val_evaluator"))
-            train(config, folder := out / "burn_in" / name, options | unscored | {"train_cfg.max_iters": steps}, True)
+            run_missing({name: (config, options | unscored | {"train_cfg.max_iters": steps})}, out / "burn_in")
             for run in pair:
-                (out / run).mkdir(exist_ok=True)
-                shutil.copy(str(latest_checkpoint(folder)), out / run)
+                shutil.copy(str(latest_checkpoint(out / "burn_in" / name)), out / run)
 
 
 @torch.no_grad()
@@ -165,6 +165,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     try:
         runs = plan(args)
+        pin_options(runs, args.out)
         share_burn_ins(runs, args.out)
         results = run_missing(runs, args.out)
     except InputError as error:

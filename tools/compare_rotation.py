@@ -11,11 +11,12 @@ from typing import Any
 from mmengine.config import DictAction
 
 from mmood.apis.classify import init
-from mmood.apis.compare import run_missing
+from mmood.apis.compare import Plan, init_once, run_missing
 from mmood.apis.table import Runs, render, spread
 from mmood.apis.train import load_config
 from mmood.cli.arguments import NamedSets
 from mmood.data.sources import open_set
+from mmood.errors import InputError
 
 # Tables 3 and 4 of Okamoto et al.: AUROC against CIFAR-100 and SVHN, with WRN-28-10 trained on CIFAR-10.
 PAPER = dict(msp=(87.2, 94.5), geom=(76.2, 97.9), two_head=(91.1, 98.6), joint=(92.0, 98.5), marginal=(92.1, 99.2))
@@ -46,6 +47,21 @@ def cases(args: argparse.Namespace) -> dict[str, tuple[dict[str, Any], list[str]
     )
 
 
+def plan(args: argparse.Namespace) -> Plan:
+    """The runs whose names match a pattern of `--only`."""
+    runs = {}
+    for case, (sets, methods) in cases(args).items():
+        config = Path(args.out, f"{case}.py")
+        for method in methods:
+            for seed in range(args.seeds):
+                name = f"{case}_{method}_seed{seed}"
+                if any(fnmatch(name, pattern) for pattern in args.only):
+                    init_once(init, config, epochs=args.epochs, backbone=args.backbone, **sets)
+                    options = as_published(config, method) if method in HEADS else {}
+                    runs[name] = config, options | {"randomness.seed": seed} | args.cfg_options
+    return runs
+
+
 def comparison(runs: Runs) -> str:
     names = list(dict.fromkeys(key[6:] for run in runs.values() for key in run if key.startswith("count/")))[1:]
     rows = []
@@ -72,18 +88,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--cfg-options", nargs="+", action=DictAction, default={}, help="for every run")
     parser.add_argument("--out", default="work_dirs/compare_rotation", help="holds a folder for each run")
     args = parser.parse_args(argv)
-    runs = {}
-    for case, (sets, methods) in cases(args).items():
-        config = Path(args.out, f"{case}.py")
-        for method in methods:
-            for seed in range(args.seeds):
-                name = f"{case}_{method}_seed{seed}"
-                if any(fnmatch(name, pattern) for pattern in args.only):
-                    if not config.exists():
-                        init(out=config, epochs=args.epochs, backbone=args.backbone, **sets)
-                    options = as_published(config, method) if method in HEADS else {}
-                    runs[name] = config, options | {"randomness.seed": seed} | args.cfg_options
-    print(comparison(run_missing(runs, args.out)))
+    try:
+        runs = run_missing(plan(args), args.out)
+    except InputError as error:
+        parser.error(str(error))
+    print(comparison(runs))
 
 
 if __name__ == "__main__":

@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toy import coloured, save_folders, save_npz
 
-from mmood.apis.compare import run_missing
+from mmood.apis.compare import init_once, run_missing
 from mmood.apis.recipes import literal
 from mmood.apis.train import load_config
 from mmood.cli import main
+from mmood.errors import InputError
 
 
 def mmood(*arguments):
@@ -88,6 +89,33 @@ def test_table_averages_seeds_and_keeps_names_as_text(tmp_path, capsys):
 def test_finished_runs_are_not_trained_again(tmp_path):
     finish(tmp_path / "done_seed0", 70)
     assert run_missing({"done_seed0": ("no such config.py", {})}, tmp_path) == {"done": {"ood/s/x/auroc": [70]}}
+
+
+def test_a_finished_run_does_not_pass_for_one_with_other_options(tmp_path):
+    finish(tmp_path / "done", 70)
+    run_missing({"done": ("c.py", {"lr": 0.1, "scale": (4, 3)})}, tmp_path)
+    run_missing({"done": ("c.py", {"scale": (4, 3), "lr": 0.1, "train_dataloader.num_workers": 0})}, tmp_path)
+    with pytest.raises(InputError, match=r"options.json has other settings: lr was 0.1\."):
+        run_missing({"first": ("c.py", {}), "done": ("c.py", {"lr": 0.2, "scale": (4, 3)})}, tmp_path)
+
+
+def test_the_options_of_a_run_that_never_began_can_be_corrected(tmp_path):
+    for lr in (1, 2):
+        with pytest.raises(InputError, match="does not exist"):
+            run_missing({"new": ("no such config.py", {"lr": lr})}, tmp_path)
+
+
+def test_a_written_config_does_not_pass_for_one_of_another_scale(tmp_path):
+    written = []
+
+    def init(out, iters):
+        written.append(out.write_text(f"iters = {iters}"))
+
+    for _ in range(2):
+        init_once(init, tmp_path / "c.py", iters=600)
+    with pytest.raises(InputError, match="iters was 600"):
+        init_once(init, tmp_path / "c.py", iters=None)
+    assert len(written) == 1
 
 
 PLAIN = st.recursive(

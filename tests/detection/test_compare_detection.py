@@ -2,6 +2,7 @@ import json
 import runpy
 
 import numpy as np
+import pytest
 from mmengine.registry import DefaultScope
 from PIL import Image
 from toy import ROOT
@@ -39,6 +40,10 @@ def test_the_comparison_runs_once_and_prints_its_table(tmp_path, capsys):
     both = load_config(tmp_path / "out/both_50_seed0/both_50_seed0.py")
     assert set(both.model) == {"type", "detector"} and both.custom_hooks[-1].type == "Listen2StudentHook"
     assert "max_weight" not in both.model.detector.bbox_head.loss_cls
+
+    with pytest.raises(SystemExit):
+        main([*command, "--only", *names, "--iters", "12"])
+    assert "iters was 6" in capsys.readouterr().err
 
     figures = {"coco/bbox_mAP": 0.25} | {f"coco/{name}_precision": label / 100 for label, name in enumerate(CLASSES)}
     (tmp_path / "out/both_50_seed0/metrics.json").write_text(json.dumps(figures))
