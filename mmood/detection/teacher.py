@@ -30,7 +30,7 @@ class UnbiasedTeacherV2(SemiBaseDetector):
         (C_l + unsup_weight * C_u) / (1 + unsup_weight) + (R_l + unsup_box_weight * R_u) / (1 + unsup_box_weight)
 
     and C_l + R_l for a batch without unlabelled frames. Terms are logged as weighted. `EMATeacherHook` moves the
-    teacher, which is the model that predicts. Unlike in the authors' code, a frame without boxes is background.
+    teacher, which is the model that predicts. Unlike in the authors' code, labelled frames without boxes count.
 
     Args:
         detector: The config of the student and the teacher.
