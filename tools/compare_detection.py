@@ -165,7 +165,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     try:
         runs = plan(args)
-        pin_options(runs, args.out)
+        pin_options(runs, args.out)  # Before the burn-ins, which give runs their first checkpoint.
         share_burn_ins(runs, args.out)
         results = run_missing(runs, args.out)
     except InputError as error:
